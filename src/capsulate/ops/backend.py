@@ -1,0 +1,85 @@
+"""The one place that chooses between the reference and a kernel."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from importlib import import_module
+from types import ModuleType
+from typing import Literal, get_args
+
+import torch
+from torch import Tensor
+
+from capsulate.errors import CapsulateError
+
+Backend = Literal["auto", "reference", "cpu", "triton"]
+Observer = Callable[[Tensor], None]
+
+
+class _Choice(threading.local):
+    def __init__(self) -> None:
+        self.backend: Backend = "auto"
+        self.observer: Observer | None = None
+
+
+_choice = _Choice()
+
+
+@contextmanager
+def use_backend(name: Backend) -> Iterator[None]:
+    """Route on this backend, in this thread, until the block ends.
+
+    `auto` is the fused kernel on a CPU and the reference elsewhere. Whatever a kernel does not cover
+    (float64, another capsule size) runs on the reference under every name.
+    """
+    if name not in get_args(Backend):
+        raise CapsulateError(f"Unknown backend {name!r}. Choose from {', '.join(get_args(Backend))}.")
+    before, _choice.backend = _choice.backend, name
+    try:
+        yield
+    finally:
+        _choice.backend = before
+
+
+@contextmanager
+def observe_assignments(observer: Observer) -> Iterator[None]:
+    """Hand `observer` the assignments [N, ..., children, parents] of every routing iteration.
+
+    Only the reference holds assignments, so the block runs on it.
+    """
+    before, _choice.observer = _choice.observer, observer
+    try:
+        with use_backend("reference"):
+            yield
+    finally:
+        _choice.observer = before
+
+
+def report_assignments(assignments: Tensor) -> None:
+    if _choice.observer is not None:
+        _choice.observer(assignments.detach())
+
+
+def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, *, covered: bool = True) -> Backend:
+    """The backend that routes such tensors now; never `auto`. `covered` says that the kernels have their sizes."""
+    name = _choice.backend
+    if name == "reference" or not covered or dtype == torch.float64:
+        return "reference"
+    if name == "auto":
+        # Triton is chosen only by name until its kernels have passed on a real GPU.
+        return "cpu" if device.type == "cpu" else "reference"
+    needed = "cpu" if name == "cpu" or os.environ.get("TRITON_INTERPRET") == "1" else "cuda"
+    if device.type != needed:
+        raise CapsulateError(f"The {name} backend needs a {needed} device, not {device.type}. Use the auto backend.")
+    return name
+
+
+def kernels(operator: str, backend: str) -> ModuleType:
+    """An operator's `cpu` or `gpu` module, imported on first use because Numba and Triton are slow to load."""
+    return import_module(f"capsulate.ops.{operator}.{'gpu' if backend == 'triton' else 'cpu'}")
+
+
+def at_least_float32(tensor: Tensor) -> Tensor:
+    """Routing divides by variances and squares small lengths, which half precision cannot carry."""
+    return tensor if tensor.dtype == torch.float64 else tensor.float()

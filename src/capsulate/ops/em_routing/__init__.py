@@ -1,0 +1,25 @@
+"""One step of EM routing: assign children to parents, then sum the moments of their votes."""
+
+from torch import Tensor
+
+from capsulate.ops.backend import at_least_float32, backend_for
+from capsulate.ops.em_routing.fused import FusedVotes
+from capsulate.ops.em_routing.reference import StoredVotes
+from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window
+
+__all__ = ["Gaussians", "Moments", "Votes", "Window", "cast_votes"]
+
+
+def cast_votes(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> Votes:
+    """The votes of a grid of children, on the current backend.
+
+    Args:
+        poses: [N, H, W, child types, P * P], each a P×P matrix in row order. The kernels cover P = 4.
+        activations: [N, H, W, child types].
+        weight: [window.taps * child types, parent types, P, P], ordered by row, column and type of the child.
+    """
+    poses, activations, weight = map(at_least_float32, (poses, activations, weight))
+    backend = backend_for(poses.device, poses.dtype, covered=weight.shape[-1] == 4)
+    if backend == "reference":
+        return StoredVotes(poses, activations, weight, window)
+    return FusedVotes(poses, activations, weight, window, backend)

@@ -1,0 +1,64 @@
+"""The EM step in plain PyTorch. It stores every vote, and is the oracle for the kernels."""
+
+import torch
+from torch import Tensor
+
+from capsulate.ops.backend import report_assignments
+from capsulate.ops.em_routing.step import MASS_EPSILON, Gaussians, Moments, Votes, Window
+
+
+class StoredVotes(Votes):
+    def __init__(self, poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> None:
+        super().__init__(poses, activations, weight, window)
+        _, height, width, types, entries = poses.shape
+        positions = window.positions(height, width, poses.device)
+        children = poses.flatten(1, 2)[:, positions].unflatten(-1, weight.shape[-2:])
+        with torch.autocast(poses.device.type, enabled=False):
+            if window.size:
+                votes = torch.einsum("nyxtbim,tbcmj->nyxtbcij", children, weight.unflatten(0, (-1, types))).flatten(-2)
+            else:
+                votes = torch.einsum("nyxtbim,bcmj->nyxtbcij", children, weight).flatten(-2)
+                row, column = (positions // width).to(votes.dtype), (positions % width).to(votes.dtype)
+                coordinates = torch.stack([row / height, column / width], -1)
+                votes = votes + torch.nn.functional.pad(coordinates, (0, entries - 2))[..., None, None, :]
+        self.votes = votes.flatten(3, 4)  # [N, Y, X, children, parent types, P * P]
+        self.child_activations = activations.flatten(1, 2)[:, positions].flatten(3, 4)
+
+    def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
+        if parents is None:
+            logits = torch.zeros_like(self.votes[..., 0])
+        else:
+            mean, precision, bias = (tensor.unsqueeze(3) for tensor in parents)
+            logits = bias - 0.5 * (precision * (self.votes - mean) ** 2).sum(-1)
+        assignments = logits.softmax(-1)
+        if across_positions and self.window.size:
+            assignments = assignments * self._share_of_position(logits.logsumexp(-1))[..., None]
+        report_assignments(assignments)
+
+        weights = assignments * self.child_activations[..., None]
+        mass = weights.sum(3)
+        shares = (weights / (mass.unsqueeze(3) + MASS_EPSILON))[..., None]
+        mean = (shares * self.votes).sum(3)
+        return Moments(mass, mean, (shares * (self.votes - mean.unsqueeze(3)) ** 2).sum(3))
+
+    def _share_of_position(self, logits: Tensor) -> Tensor:
+        """Softmax of logits [N, Y, X, children] over the parent positions that see the same child."""
+        size, stride = self.window
+        _, rows, columns, _ = logits.shape
+        tap = torch.arange(size, device=logits.device)
+
+        def rivals(count: int) -> tuple[Tensor, Tensor]:
+            """Along one axis, [window, tap, other tap]: the window that sees this child there, and whether any does."""
+            corner = torch.arange(count, device=logits.device)[:, None, None] * stride + tap[:, None] - tap
+            exists = (corner >= 0) & (corner < count * stride) & (corner.abs() % stride == 0)
+            return corner.clamp(0, count * stride - 1) // stride, exists
+
+        (row, row_exists), (column, column_exists) = rivals(rows), rivals(columns)
+        # Axes: Y, X, tap row, tap column, other tap row, other tap column.
+        row, row_exists = row[:, None, :, None, :, None], row_exists[:, None, :, None, :, None]
+        column, column_exists = column[None, :, None, :, None, :], column_exists[None, :, None, :, None, :]
+        slots = (((row * columns + column) * size + tap[:, None]) * size + tap).reshape(-1, size * size)
+        exists = (row_exists & column_exists).reshape(-1, size * size, 1)
+        by_slot = logits.unflatten(3, (size * size, -1)).flatten(1, 3)
+        total = by_slot[:, slots].masked_fill(~exists, -torch.inf).logsumexp(2)
+        return (by_slot - total).exp().view_as(logits)

@@ -1,0 +1,92 @@
+"""What an EM step takes and returns, on every backend."""
+
+from abc import ABC, abstractmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsulate.errors import CapsulateError
+from capsulate.ops.checks import require_shape
+
+MASS_EPSILON = 1e-8
+
+
+class Window(NamedTuple):
+    """The children under one parent position: a square of `size`, without padding.
+
+    Size 0 is the class layer. It sees the whole grid, shares its weights over positions, and adds
+    row / height to vote entry 0 and column / width to entry 1.
+    """
+
+    size: int = 0
+    stride: int = 1
+
+    @property
+    def taps(self) -> int:
+        """How many positions have weights of their own."""
+        return max(self.size, 1) ** 2
+
+    def parent_grid(self, height: int, width: int) -> tuple[int, int]:
+        if not self.size:
+            return 1, 1
+        return (height - self.size) // self.stride + 1, (width - self.size) // self.stride + 1
+
+    def positions(self, height: int, width: int, device: torch.device | None = None) -> Tensor:
+        """[Y, X, positions in a window]: where in the flattened child grid each window looks."""
+        grid = torch.arange(height * width, device=device).view(height, width)
+        if not self.size:
+            return grid.view(1, 1, -1)
+        rows, columns = self.parent_grid(height, width)
+        corners = grid[: rows * self.stride : self.stride, : columns * self.stride : self.stride]
+        return corners[..., None] + grid[: self.size, : self.size].flatten()
+
+
+class Gaussians(NamedTuple):
+    """Parents as an E-step sees them: a vote V scores bias − Σ_h precision_h (V_h − mean_h)² / 2."""
+
+    mean: Tensor  # [N, Y, X, parent types, P * P]
+    precision: Tensor  # [N, Y, X, parent types, P * P]
+    bias: Tensor  # [N, Y, X, parent types]
+
+
+class Moments(NamedTuple):
+    """The M-step's sums under weights w = assignment × activation. Both divide by mass + MASS_EPSILON."""
+
+    mass: Tensor  # [N, Y, X, parent types]: Σ w
+    mean: Tensor  # [N, Y, X, parent types, P * P]: Σ w V / mass
+    variance: Tensor  # [N, Y, X, parent types, P * P]: Σ w (V − mean)² / mass, with no floor
+
+
+def parent_shape(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> tuple[int, int, int, int]:
+    """(N, Y, X, parent types), or an error if these inputs do not fit together."""
+    if poses.ndim != 5 or weight.ndim != 4 or 0 in (*poses.shape[1:], *weight.shape):
+        raise CapsulateError(
+            "EM routing takes poses [N, H, W, child types, P * P] and a weight [children, parent types, P, P], "
+            f"not {list(poses.shape)} and {list(weight.shape)}."
+        )
+    images, height, width, types, _ = poses.shape
+    parents, side = weight.shape[1], weight.shape[-1]
+    if not 0 <= window.size <= min(height, width) or window.stride < 1:
+        raise CapsulateError(f"A window of {window.size}, stride {window.stride}, does not fit {height}×{width} capsules.")
+    require_shape("poses", poses, (images, height, width, types, side * side))
+    require_shape("activations", activations, (images, height, width, types))
+    require_shape("weight", weight, (window.taps * types, parents, side, side))
+    return images, *window.parent_grid(height, width), parents
+
+
+class Votes(ABC):
+    """Every child's vote for every parent that sees it. A routing rule reaches them only through `step`."""
+
+    def __init__(self, poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> None:
+        self.parent_types = parent_shape(poses, activations, weight, window)[-1]
+        self.poses, self.activations, self.weight, self.window = poses, activations, weight, window
+        self.children_per_parent = weight.shape[0] * (1 if window.size else poses.shape[1] * poses.shape[2])
+
+    @abstractmethod
+    def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
+        """Assign each child by a softmax of its votes' scores under `parents`, or evenly if None, and sum.
+
+        The softmax runs over the parent types at one position or, with `across_positions`, over every type
+        at every position that sees the child.
+        """
