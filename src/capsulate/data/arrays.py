@@ -1,0 +1,107 @@
+"""Reading an .npz file of images and labels."""
+
+import re
+import zipfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from capsulate.data.catalog import Catalog, Part, SplitName, class_name, split_named
+from capsulate.data.limits import check_memory
+from capsulate.data.paths import natural_key
+from capsulate.data.pixels import UnreadableImageError, channels_last
+from capsulate.errors import CapsulateError
+
+_ROLES = {"images": "x|images?|imgs?|data|arr_0", "labels": "y|labels?|targets?|arr_1"}
+_CLASS_KEYS = ("classes", "class_names", "label_names")
+_REMEDY = "Save it with numpy.savez(file, images=..., labels=...), or with x_train, y_train, x_test and y_test."
+
+
+def read_arrays(file: Path) -> Catalog:
+    arrays = _load(file)
+    class_key = next((key for key in arrays if key.lower() in _CLASS_KEYS), None)
+    classes = [] if class_key is None else _texts(arrays[class_key].ravel())
+    if len(set(classes)) < len(classes):
+        raise CapsulateError(f"{class_key} in {file} names a class twice. List each class once, in label order.")
+    keys: dict[SplitName, dict[str, str]] = {}
+    for key in arrays:
+        if meaning := _meaning(key):
+            split, role = meaning
+            if (other := keys.setdefault(split, {}).setdefault(role, key)) != key:
+                raise CapsulateError(f"Both {other} and {key} in {file} would be the {split} {role}. Keep one.")
+    if not keys or any(len(pair) != 2 for pair in keys.values()):
+        raise CapsulateError(f"{file} does not pair images with labels: it has {', '.join(arrays)}. {_REMEDY}")
+
+    parts: dict[SplitName, Part] = {}
+    for split, pair in keys.items():
+        try:
+            images = channels_last(arrays[pair["images"]])
+        except UnreadableImageError as error:
+            raise UnreadableImageError(error.reason, f"{pair['images']} in {file}") from error
+        labels = _labels(arrays[pair["labels"]], classes, f"{pair['labels']} in {file}")
+        if len(images) != len(labels):
+            raise CapsulateError(f"{file} has {len(images)} {split} images but {len(labels)} labels. Give each one.")
+        if labels:
+            parts[split] = Part.from_array(split, images, labels)
+    if not parts:
+        raise CapsulateError(f"The arrays in {file} are empty. {_REMEDY}")
+    found = set(parts["train"].labels if "train" in parts else ())
+    return Catalog(parts, classes + sorted(found - set(classes), key=natural_key))
+
+
+def _meaning(key: str) -> tuple[SplitName, str] | None:
+    """The split and the role of an array named such as `images`, `x_train` or `val_labels`."""
+    for role, spelling in _ROLES.items():
+        for pattern in (rf"(?:{spelling})_?(?P<split>.*)", rf"(?P<split>.*?)_?(?:{spelling})"):
+            match = re.fullmatch(pattern, key, re.IGNORECASE)
+            if match and (split := split_named(match["split"] or "train")):
+                return split, role
+    return None
+
+
+def _load(file: Path) -> dict[str, NDArray[Any]]:
+    """Every array by its name, with an empty one for those that play no role."""
+    arrays = {}
+    try:
+        with zipfile.ZipFile(file) as archive:
+            size = sum(member.file_size for member in archive.infolist())
+            check_memory(size, f"The arrays in {file}", "Save fewer or smaller images, as uint8.")
+            for member in archive.namelist():
+                key = member.removesuffix(".npy")
+                with archive.open(member) as stream:
+                    used = _meaning(key) or key.lower() in _CLASS_KEYS
+                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False) if used else np.empty(0)
+    except CapsulateError:
+        raise
+    # A damaged file fails in zipfile, zlib or numpy's parser, each with errors of its own.
+    except Exception as error:
+        cause = "it holds Python objects, which could run code" if "pickle" in str(error) else error
+        raise CapsulateError(f"Cannot read {file}: {cause}. Use plain arrays of numbers or text. {_REMEDY}") from error
+    return arrays
+
+
+def _labels(values: NDArray[Any], classes: list[str], where: str) -> list[str]:
+    if values.ndim == 2 and values.shape[1] == 1:
+        values = values[:, 0]
+    numeric = values.dtype.kind in "buif"
+    if numeric and values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
+        values = values.argmax(1)
+    whole = numeric and np.isfinite(values).all() and (values % 1 == 0).all()
+    if values.ndim != 1 or not (whole or values.dtype.kind in "SU"):
+        raise CapsulateError(f"{where} must give each image one class: a whole number, a name or a one-hot row.")
+    if not numeric:
+        return _texts(values)
+    numbers = [int(value) for value in values.tolist()]
+    if classes and not all(0 <= number < len(classes) for number in numbers):
+        raise CapsulateError(
+            f"{where} must count from 0 to {len(classes) - 1}, since the file names that many classes."
+        )
+    return [classes[number] if classes else str(number) for number in numbers]
+
+
+def _texts(values: NDArray[Any]) -> list[str]:
+    return [
+        class_name(v.decode(errors="backslashreplace") if isinstance(v, bytes) else str(v)) for v in values.tolist()
+    ]

@@ -1,0 +1,82 @@
+"""Random and fixed changes of geometry, for whole batches on their own device."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from capsulate.data.limits import check_choice, check_fraction
+from capsulate.data.preprocessing import Preprocessing
+from capsulate.errors import CapsulateError
+
+
+@dataclass(frozen=True)
+class Augmentation:
+    """Each image gets its own change, drawn evenly between minus and plus the given amount."""
+
+    rotate: float = 0.0
+    """Degrees."""
+    scale: float = 0.0
+    """A fraction of the size."""
+    shift: float = 0.0
+    """A fraction of the side."""
+    flip: bool = False
+    """Mirror half of the images left to right."""
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.rotate, int | float) or not 0 <= self.rotate <= 180:
+            raise CapsulateError(f"rotate must be from 0 to 180 degrees, not {self.rotate!r}.")
+        check_fraction("scale", self.scale)
+        check_fraction("shift", self.shift)
+        check_choice("flip", self.flip, True, False)
+
+    def __call__(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
+        """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop."""
+        count, device = len(images), images.device
+        if self.rotate or self.scale or self.shift:
+            turn, grow, right, down = torch.rand(4, count, generator=generator, device=device) * 2 - 1
+            right, down = right * (self.shift * preprocessing.width), down * (self.shift * preprocessing.height)
+            images = _resample(images.float(), turn * math.radians(self.rotate), 1 + grow * self.scale, right, down)
+            images = images.clamp_(0, 255)
+        if preprocessing.margin:
+            channels, height, width = preprocessing.input_shape
+            top, left = torch.randint(
+                2 * preprocessing.margin + 1, (2, count, 1, 1), generator=generator, device=device
+            )
+            rows, columns = (
+                top + torch.arange(height, device=device)[:, None],
+                left + torch.arange(width, device=device),
+            )
+            places = (rows * images.shape[3] + columns).view(count, 1, height * width).expand(-1, channels, -1)
+            images = images.flatten(2).gather(2, places).view(count, channels, height, width)
+        if self.flip:
+            mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
+            images = torch.where(mirrored, images.flip(3), images)
+        return images.float().div(255)
+
+
+def warp(images: Tensor, degrees: float = 0.0, scale: float = 1.0, shift: tuple[float, float] = (0.0, 0.0)) -> Tensor:
+    """Turn float [N, C, H, W] anticlockwise and enlarge it about its centre, then move it.
+
+    `shift` is to the right and down, in fractions of the width and the height.
+    """
+    if not scale > 0:
+        raise CapsulateError(f"scale is a factor and must be above 0, not {scale!r}.")
+    values = math.radians(degrees), scale, shift[0] * images.shape[3], shift[1] * images.shape[2]
+    return _resample(images, *(images.new_full((len(images),), value) for value in values))
+
+
+def _resample(images: Tensor, radians: Tensor, scale: Tensor, right: Tensor, down: Tensor) -> Tensor:
+    """Each argument after `images` is [N], with shifts in pixels. The edge pixels fill what comes into view."""
+    height, width = images.shape[2:]
+    cos, sin = radians.cos() / scale, radians.sin() / scale
+    # From output to input. The grid runs from -1 to 1 on both axes, so a rectangle needs its aspect in the matrix.
+    across = cos, -sin * (height / width), (sin * down - cos * right) * (2 / width)
+    along = sin * (width / height), cos, -(sin * right + cos * down) * (2 / height)
+    matrices = torch.stack([*across, *along], dim=1).view(-1, 2, 3)
+    # Half precision would misplace the samples by a good part of a pixel.
+    with torch.autocast(images.device.type, enabled=False):
+        grid = functional.affine_grid(matrices, list(images.shape), align_corners=False)
+    return functional.grid_sample(images, grid, padding_mode="border", align_corners=False)

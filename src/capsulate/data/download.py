@@ -1,0 +1,115 @@
+"""Fetching and unpacking the files of a named dataset, so that a failure leaves nothing half done."""
+
+import logging
+import tarfile
+import tempfile
+import zipfile
+import zlib
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from pathlib import Path
+
+from capsulate import console
+from capsulate.data.benchmarks import find_file
+from capsulate.data.paths import images_under
+from capsulate.errors import CapsulateError
+
+_TIMEOUT_SECONDS = 20
+
+
+@dataclass(frozen=True)
+class Download:
+    url: str
+    md5: str | None = None
+    contents: tuple[str, ...] = ()
+    """What an archive unpacks to."""
+    images: int | None = None
+    """How many images an archive holds, which stands in for a checksum where none is published."""
+
+    @property
+    def name(self) -> str:
+        return self.url.rpartition("/")[2]
+
+    def is_in(self, folder: Path) -> bool:
+        return all(find_file(folder, name) for name in self.contents or [self.name])
+
+
+def provide(downloads: Sequence[Download], folder: Path) -> None:
+    """Fetch what `folder` lacks. A file that is there already is trusted, and its reader checks its format."""
+    for download in downloads:
+        if download.is_in(folder):
+            continue
+        if not (folder / download.name).exists():
+            try:
+                _fetch(download, folder)
+            except (OSError, ValueError) as error:
+                absent = [d for d in downloads if not d.is_in(folder) and not (folder / d.name).exists()]
+                raise CapsulateError(
+                    f"Cannot download {download.name}: {_cause(error)}. Try again, or put these files in {folder} "
+                    "(CAPSULATE_DATA chooses the folder above it):" + "".join(f"\n  {d.url}" for d in absent)
+                ) from error
+        if download.contents:
+            _unpack(download, folder)
+
+
+def _cause(error: Exception) -> str:
+    if (response := getattr(error, "response", None)) is not None:
+        return f"the server answered {response.status_code}"
+    if isinstance(error, OSError):
+        return error.strerror if isinstance(error.strerror, str) else "the connection failed"
+    return "what arrived has the wrong checksum"
+
+
+class _Meter:
+    """The console's progress, with the face of the tqdm bar that pooch expects."""
+
+    def __init__(self, name: str, stack: ExitStack) -> None:
+        self.name, self.stack, self.total = name, stack, 0
+        self.advance: Callable[[int], None] | None = None
+
+    def update(self, size: int) -> None:
+        self.advance = self.advance or self.stack.enter_context(console.progress(self.name, self.total))
+        self.advance(size)
+
+    def reset(self) -> None:
+        self.advance = lambda size: None
+
+    close = reset
+
+
+def _fetch(download: Download, folder: Path) -> None:
+    import pooch
+
+    pooch.get_logger().setLevel(logging.ERROR)
+    folder.mkdir(parents=True, exist_ok=True)
+    console.notify(f"Downloading {download.url}")
+    with ExitStack() as stack:
+        meter = _Meter(download.name, stack)
+        downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
+        checksum = download.md5 and f"md5:{download.md5}"
+        pooch.retrieve(download.url, checksum, download.name, folder, downloader=downloader)
+
+
+def _unpack(download: Download, folder: Path) -> None:
+    archive = folder / download.name
+    try:
+        with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as name:
+            scratch = Path(name)
+            if archive.suffix == ".zip":
+                with zipfile.ZipFile(archive) as zipped:
+                    zipped.extractall(scratch)
+            else:
+                with tarfile.open(archive) as tarred:
+                    tarred.extractall(scratch, filter="data")
+            if not download.is_in(scratch):
+                raise ValueError(f"it lacks {' or '.join(download.contents)}")
+            if download.images not in (None, found := len(list(images_under(scratch)))):
+                raise ValueError(f"it holds {found} images, not {download.images}")
+            for content in download.contents:
+                (folder / content).parent.mkdir(exist_ok=True)
+                (scratch / content).replace(folder / content)
+    except (OSError, EOFError, ValueError, tarfile.TarError, zipfile.BadZipFile, zlib.error) as error:
+        raise CapsulateError(
+            f"Cannot unpack {archive}: {error}. Make room if the disk is full, or else delete it to download it again."
+        ) from error

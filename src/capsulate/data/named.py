@@ -1,0 +1,98 @@
+"""The datasets that go by a name: where they come from, where they live and who reads them."""
+
+import os
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from capsulate.data.benchmarks import CIFAR_FILES, CIFAR_FOLDER, IDX_FILES, read_cifar, read_idx, with_conventions
+from capsulate.data.catalog import Catalog
+from capsulate.data.download import Download, provide
+from capsulate.data.folders import read_folder
+from capsulate.errors import CapsulateError
+
+SAMPLE = "sample"
+
+_CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
+
+
+@dataclass(frozen=True)
+class NamedDataset:
+    read: Callable[[Path], Catalog]
+    downloads: tuple[Download, ...] = ()
+
+
+def _idx_downloads(address: str, *checksums: str) -> tuple[Download, ...]:
+    names = IDX_FILES["train"] + IDX_FILES["test"]
+    return tuple(Download(address + name, md5) for name, md5 in zip(names, checksums, strict=True))
+
+
+def _read_belgium(folder: Path) -> Catalog:
+    return with_conventions(read_folder(folder))
+
+
+def _read_yale(folder: Path) -> Catalog:
+    if not (folder / "CroppedYale").is_dir():
+        raise CapsulateError(
+            "yale-b has no dependable address to download from. Get the cropped images of the Extended Yale Face "
+            f"Database B, and put their folder CroppedYale in {folder} (CAPSULATE_DATA chooses the folder above it)."
+        )
+    return with_conventions(read_folder(folder))
+
+
+NAMED = {
+    SAMPLE: NamedDataset(partial(read_idx, classes=_CLOTHES)),
+    "fashion-mnist": NamedDataset(
+        partial(read_idx, classes=_CLOTHES),
+        _idx_downloads(
+            "https://raw.githubusercontent.com/zalandoresearch/fashion-mnist/master/data/fashion/",
+            "8d4fb7e6c68d591d4c3dfef9ec88bf0d",
+            "25c81989df183df01b3e8a0aad5dffbe",
+            "bef4ecab320f06d8554ea6380940ec79",
+            "bb300cfdad3c16e7a12a480ee83cd310",
+        ),
+    ),
+    "mnist": NamedDataset(
+        partial(read_idx, classes=tuple("0123456789")),
+        _idx_downloads(
+            "https://ossci-datasets.s3.amazonaws.com/mnist/",
+            "f68b3c2dcbeaaa9fbdd348bbdeb94873",
+            "d53e105ee54ea40749a09fcbcd1e9432",
+            "9fb629c4189551a2d022fa330f9573f3",
+            "ec29112dd5afa0611ce80d1b7f02629c",
+        ),
+    ),
+    "cifar-10": NamedDataset(
+        read_cifar,
+        (
+            Download(
+                "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
+                "c32a1d4ab5d03f1284b67883e8d87530",
+                tuple(f"{CIFAR_FOLDER}/{name}" for names in CIFAR_FILES.values() for name in names),
+            ),
+        ),
+    ),
+    "belgium-tsc": NamedDataset(
+        _read_belgium,
+        tuple(
+            Download(f"https://btsd.ethz.ch/shareddata/BelgiumTSC/BelgiumTSC_{part}.zip", None, (part,), images)
+            for part, images in (("Training", 4575), ("Testing", 2520))
+        ),
+    ),
+    "yale-b": NamedDataset(_read_yale),
+}
+
+
+def read_named(name: str) -> Catalog:
+    folder = Path(__file__).with_name(SAMPLE) if name == SAMPLE else _home() / name
+    provide(NAMED[name].downloads, folder)
+    return NAMED[name].read(folder)
+
+
+def _home() -> Path:
+    if chosen := os.environ.get("CAPSULATE_DATA"):
+        return Path(chosen).expanduser().absolute()
+    import pooch
+
+    return Path(pooch.os_cache("capsulate"))

@@ -1,0 +1,55 @@
+"""Finding image files, in the order in which people count."""
+
+import os
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+from capsulate.errors import CapsulateError
+
+_READABLE = "avif bmp gif jfif jp2 jpe jpeg jpg pbm pgm png pnm ppm tif tiff webp"
+# These count as images so that they are named as unreadable, and do not vanish without a word.
+_UNREADABLE = "dcm heic heif jxl psd svg"
+_SUFFIXES = tuple(f".{suffix}" for suffix in f"{_READABLE} {_UNREADABLE}".split())
+_JUNK = {"__macosx", "__pycache__", "@eadir", "$recycle.bin", "system volume information", "lost+found"}
+_NUMBER = re.compile(r"([0-9]{1,100})")
+
+
+def natural_key(text: str) -> tuple[list[str | int], str]:
+    """Sorts `2` before `10` and `apple` before `Banana`."""
+    pieces = _NUMBER.split(text.casefold())
+    return [int(piece) if index % 2 else piece for index, piece in enumerate(pieces)], text
+
+
+def is_image_name(name: str) -> bool:
+    return name.lower().endswith(_SUFFIXES)
+
+
+def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
+    """The subfolders and the image files directly in `folder`."""
+    try:
+        with os.scandir(folder) as scan:
+            entries = [entry for entry in scan if not entry.name.startswith(".") and entry.name.lower() not in _JUNK]
+        entries.sort(key=lambda entry: natural_key(entry.name))
+        folders = [folder / entry.name for entry in entries if entry.is_dir()]
+        return folders, [folder / entry.name for entry in entries if is_image_name(entry.name) and not entry.is_dir()]
+    except OSError as error:
+        raise CapsulateError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
+
+
+def images_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
+    """Every image at any depth. Links are followed, unless they lead back up."""
+    real = folder.resolve()
+    if not any(ancestor.is_relative_to(real) for ancestor in ancestors):
+        folders, images = list_folder(folder)
+        yield from images
+        for subfolder in folders:
+            yield from images_under(subfolder, (*ancestors, real))
+
+
+def find_images(paths: Iterable[str | Path]) -> list[Path]:
+    """Files as given, whether they exist or not, and in each folder's place the images under it."""
+    found: list[Path] = []
+    for path in map(Path, paths):
+        found += images_under(path) if os.path.isdir(path) else [path]  # noqa: PTH112 (Path.is_dir can raise)
+    return found

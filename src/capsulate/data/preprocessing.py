@@ -1,0 +1,122 @@
+"""The one value that says how an image becomes the network's input."""
+
+from dataclasses import asdict, dataclass, fields
+from typing import Any, Literal, Self, TypeAlias
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from PIL import Image
+
+from capsulate.data.limits import MAX_SIDE, check_choice, check_whole
+from capsulate.data.pixels import ImageSource, opened
+from capsulate.errors import CapsulateError
+
+Fit: TypeAlias = Literal["stretch", "crop"]
+
+_FILTER = Image.Resampling.BILINEAR
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """Images are held as bytes at `held_shape`, and the network sees a crop of `input_shape` in [0, 1]."""
+
+    height: int
+    width: int
+    channels: int
+    fit: Fit = "stretch"
+    margin: int = 0
+
+    def __post_init__(self) -> None:
+        for name, least in (("height", 1), ("width", 1), ("channels", 1), ("margin", 0)):
+            check_whole(name, getattr(self, name), least)
+        check_choice("channels", self.channels, 1, 3)
+        check_choice("fit", self.fit, "stretch", "crop")
+        if (side := max(self.held_shape[1:])) > MAX_SIDE:
+            raise CapsulateError(f"A side of {side} pixels with its margin is over {MAX_SIDE}. Choose a smaller size.")
+
+    @property
+    def input_shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height, self.width
+
+    @property
+    def held_shape(self) -> tuple[int, int, int]:
+        return self.channels, self.height + 2 * self.margin, self.width + 2 * self.margin
+
+    def apply(self, image: ImageSource) -> torch.Tensor:
+        """One image as uint8 [*held_shape]. Arrays are [H, W], [H, W, C] or [C, H, W]."""
+        return torch.from_numpy(self.apply_to_one(image).copy())
+
+    def apply_to_one(self, source: ImageSource) -> NDArray[np.uint8]:
+        """`apply`, as a read-only array."""
+        _, height, width = self.held_shape
+        with opened(source) as image:
+            if self.fit == "crop":
+                image = image.crop(self._crop_box(image.height, image.width))
+            if self.channels == 1 and image.mode != "L":
+                image = image.convert("L")
+            pixels = np.asarray(image.resize((width, height), _FILTER))
+        return np.broadcast_to(pixels.reshape(height, width, -1).transpose(2, 0, 1), self.held_shape)
+
+    def apply_to_stack(self, images: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """`apply` for small uint8 images [N, H, W, 1 or 3] in a few calls, as a read-only [N, *held_shape]."""
+        _, height, width = self.held_shape
+        if self.fit == "crop":
+            left, top, right, bottom = self._crop_box(images.shape[1], images.shape[2])
+            images = images[:, top:bottom, left:right]
+        if self.channels < images.shape[3]:
+            strip = Image.fromarray(images.reshape(-1, *images.shape[2:]))
+            images = np.asarray(strip.convert("L")).reshape(*images.shape[:3], 1)
+        # Pillow resizes rows, rounds, and then resizes columns, so two passes give its very pixels.
+        planes = _resize_first_axis(images.transpose(2, 0, 3, 1), width)
+        planes = _resize_first_axis(planes.transpose(3, 1, 2, 0), height)
+        return np.broadcast_to(planes.transpose(1, 2, 0, 3), (len(images), *self.held_shape))
+
+    def to_input(self, images: torch.Tensor) -> torch.Tensor:
+        """The centre of uint8 [N, *held_shape], as float32 [N, *input_shape] in [0, 1]."""
+        centre = images[..., self.margin : self.margin + self.height, self.margin : self.margin + self.width]
+        return centre.float().div(255).contiguous()
+
+    def steps(self) -> list[str]:
+        """What to do to an ordinary photograph, for someone who has only the exported network."""
+        _, height, width = self.held_shape
+        steps = [
+            "Turn the image upright by its EXIF orientation, and put any transparent parts on white.",
+            f"Convert it to 8-bit {'grey (Pillow mode L)' if self.channels == 1 else 'RGB'}.",
+        ]
+        if self.fit == "crop":
+            steps.append(
+                f"Of its width W and height H keep w = min(W, H * {width} // {height}) and "
+                f"h = min(H, W * {height} // {width}) pixels, from left (W - w) // 2 and top (H - h) // 2."
+            )
+        steps.append(
+            f"Resize it to width {width} and height {height} with Pillow's BILINEAR filter, which antialiases."
+        )
+        if self.margin:
+            steps.append(f"Cut {self.margin} pixels off every side.")
+        shape = ", ".join(map(str, self.input_shape))
+        return [*steps, f"Divide by 255, and arrange as float32 [batch, channels, height, width] = [N, {shape}]."]
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
+
+    @classmethod
+    def from_dict(cls, values: object) -> Self:
+        names = [field.name for field in fields(cls)]
+        if not isinstance(values, dict) or set(values) != set(names):
+            raise CapsulateError(f"Preprocessing must give exactly {', '.join(names)}, but is {values!r:.200}.")
+        return cls(**values)
+
+    def _crop_box(self, height: int, width: int) -> tuple[int, int, int, int]:
+        _, held_height, held_width = self.held_shape
+        kept_width = max(1, min(width, height * held_width // held_height))
+        kept_height = max(1, min(height, width * held_height // held_width))
+        left, top = (width - kept_width) // 2, (height - kept_height) // 2
+        return left, top, left + kept_width, top + kept_height
+
+
+def _resize_first_axis(values: NDArray[np.uint8], length: int) -> NDArray[np.uint8]:
+    if len(values) == length:
+        return values
+    sheet = Image.fromarray(np.ascontiguousarray(values).reshape(len(values), -1))
+    return np.asarray(sheet.resize((sheet.width, length), _FILTER)).reshape(length, *values.shape[1:])

@@ -1,0 +1,56 @@
+"""From what a user typed to the reader that understands it."""
+
+import os
+import re
+from pathlib import Path
+
+from capsulate import console
+from capsulate.data.arrays import read_arrays
+from capsulate.data.benchmarks import with_conventions
+from capsulate.data.catalog import Catalog
+from capsulate.data.folders import read_folder
+from capsulate.data.named import NAMED, read_named
+from capsulate.data.table import read_table
+from capsulate.errors import CapsulateError
+
+_KINDS = f"Give a folder with a folder per class, a .csv or .npz file, or one of {', '.join(NAMED)}."
+
+
+def locate(source: str | Path) -> str:
+    """A dataset's name, or an absolute path. A string that is exactly a name is never a path."""
+    path = os.path.expanduser(source)  # noqa: PTH111 (Path would drop the dot of ./mnist)
+    exists = os.path.exists(path)  # noqa: PTH110 (Path.exists can raise)
+    if source in NAMED:
+        if exists:
+            console.warn(f"{source} means the named dataset; write ./{source} for the folder of that name.")
+        return str(source)
+    if exists:
+        return str(Path(path).resolve())
+    for name in NAMED:
+        if re.sub("[-_ ]", "", path.lower()) == name.replace("-", ""):
+            return name
+    raise CapsulateError(f"There is no file, folder or dataset {path!r}. {_KINDS}")
+
+
+def short_name(location: str) -> str:
+    path = Path(location)
+    return re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name)[:40].strip("-") or "data"
+
+
+def read_catalog(location: str, group: str | None = None) -> Catalog:
+    path = Path(location)
+    try:
+        if location in NAMED:
+            return read_named(location)
+        if path.is_dir():
+            named = NAMED.get(path.name)
+            if named and named.downloads and all(download.is_in(path) for download in named.downloads):
+                return named.read(path)
+            return with_conventions(read_folder(path))
+        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
+            return read_table(path, group)
+        if path.suffix.lower() == ".npz":
+            return read_arrays(path)
+    except OSError as error:
+        raise CapsulateError(f"Cannot read {error.filename or path}: {error.strerror}. Make it readable.") from error
+    raise CapsulateError(f"{path} is of a kind that cannot be read as a dataset. {_KINDS}")

@@ -1,0 +1,59 @@
+"""What a dataset holds, in numbers and as a picture."""
+
+import hashlib
+from collections import defaultdict
+from dataclasses import dataclass
+
+import torch
+from PIL import Image, ImageDraw
+
+from capsulate import console
+from capsulate.data.dataset import Dataset, Skipped
+
+_SHEET_CLASSES = 100
+_SHEET_COLUMNS = 10
+_TILE_SIDE = 96
+_CAPTION_WIDTH = 160
+_GAP = 4
+
+
+@dataclass(frozen=True)
+class Summary:
+    classes: tuple[str, ...]
+    counts: dict[str, tuple[int, ...]]
+    """For each split that exists, the images of each class."""
+    skipped: tuple[Skipped, ...]
+    duplicates: tuple[tuple[tuple[str, str], ...], ...]
+    """Sets of (split, name) that span several splits and have the same pixels after preprocessing."""
+
+
+def summarize(dataset: Dataset) -> Summary:
+    counts = {}
+    copies = defaultdict(list)
+    for split_name, split in dataset.splits.items():
+        counts[split_name] = tuple(torch.bincount(split.labels, minlength=len(dataset.classes)).tolist())
+        for name, image in zip(split.names, split.images.numpy(), strict=True):
+            copies[hashlib.sha256(image.tobytes()).digest()].append((split_name, name))
+    duplicates = tuple(tuple(same) for same in copies.values() if same[0][0] != same[-1][0])
+    return Summary(dataset.classes, counts, dataset.skipped, duplicates)
+
+
+def contact_sheet(dataset: Dataset) -> Image.Image:
+    """Training images as the network sees them: a row for each of the first 100 classes, enlarged without smoothing."""
+    _, height, width = dataset.preprocessing.input_shape
+    zoom = max(1, _TILE_SIDE // max(height, width))
+    tile_height, tile_width = height * zoom, width * zoom
+    classes = dataset.classes[:_SHEET_CLASSES]
+    columns = max(1, min(_SHEET_COLUMNS, 2 * _SHEET_COLUMNS * _TILE_SIDE // tile_width))
+    size = _CAPTION_WIDTH + columns * (tile_width + _GAP), _GAP + len(classes) * (tile_height + _GAP)
+    sheet = Image.new("RGB", size, "white")
+    for label, name in enumerate(classes):
+        top = _GAP + label * (tile_height + _GAP)
+        ImageDraw.Draw(sheet).text((_GAP, top), console.printable(name)[:20], "black", font_size=14)
+        members = torch.nonzero(dataset.train.labels == label).flatten()
+        shown = members[:: max(1, len(members) // columns)][:columns]
+        for column, image in enumerate(dataset.preprocessing.to_input(dataset.train.images[shown])):
+            pixels = image.mul(255).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy()
+            tile = Image.fromarray(pixels).resize((tile_width, tile_height), Image.Resampling.NEAREST)
+            sheet.paste(tile, (_CAPTION_WIDTH + column * (tile_width + _GAP), top))
+    return sheet
