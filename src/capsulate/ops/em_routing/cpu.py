@@ -1,0 +1,72 @@
+"""Launches the CPU kernels of the EM step."""
+
+from functools import lru_cache
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from capsulate.ops.em_routing import cpu_kernels
+from capsulate.ops.em_routing.step import Gaussians, Moments, Window
+from capsulate.ops.threads import flat, run_shares, shares
+
+_UNUSED = flat(*torch.empty(3, 0, dtype=torch.float32, device="cpu"))
+
+
+@lru_cache(maxsize=64)
+def _geometry(window: Window, height: int, width: int, types: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
+    """The children under each window [windows, children], and in a class layer each child's coordinates."""
+    positions = window.positions(height, width, torch.device("cpu")).flatten(0, 1).numpy()
+    table = (positions[..., None] * types + np.arange(types)).reshape(len(positions), -1)
+    if window.size:
+        return table, _UNUSED[0]
+    row, column = np.divmod(table[0] // types, width)
+    return table, np.stack([row / height, column / width], -1).astype(np.float32).ravel()
+
+
+def _arguments(
+    poses: Tensor, activations: Tensor, weight: Tensor, window: Window, parents: Gaussians | None, across: bool
+) -> tuple[object, ...]:
+    _, height, width, types, _ = poses.shape
+    table, coordinates = _geometry(window, height, width, types)
+    routed = parents is not None
+    sizes = weight.shape[1], height * width * types, routed, across and routed
+    gaussians = _UNUSED if parents is None else flat(parents.bias, parents.mean, parents.precision)
+    return sizes, table, (*flat(poses, activations, weight), coordinates), gaussians
+
+
+def forward(
+    poses: Tensor, activations: Tensor, weight: Tensor, window: Window, parents: Gaussians | None, across: bool
+) -> Moments:
+    rows, columns = window.parent_grid(poses.shape[1], poses.shape[2])
+    shape = len(poses), rows, columns, weight.shape[1]
+    moments = Moments(poses.new_empty(shape), poses.new_empty(*shape, 16), poses.new_empty(*shape, 16))
+    arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments)
+    together = rows * columns if across else 1
+    run_shares(
+        shares(len(poses) * rows * columns // together),
+        lambda _, start, stop: cpu_kernels.forward(start * together, stop * together, *arguments),
+    )
+    return moments
+
+
+def backward(
+    poses: Tensor,
+    activations: Tensor,
+    weight: Tensor,
+    window: Window,
+    parents: Gaussians | None,
+    across: bool,
+    moments: Moments,
+    gradients: Moments,
+) -> list[Tensor]:
+    ranges = shares(len(poses))
+    of_children = torch.empty_like(poses), torch.empty_like(activations)
+    of_weight = weight.new_empty(len(ranges), *weight.shape)
+    of_parents = [torch.empty_like(tensor) for tensor in parents or ()]
+    arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments), flat(*gradients)
+    results = [flat(*of_children, part) for part in of_weight]
+    gaussians = flat(of_parents[2], *of_parents[:2]) if parents else _UNUSED
+    run_shares(ranges, lambda share, *span: cpu_kernels.backward(*span, *arguments, results[share], gaussians))
+    return [*of_children, of_weight.sum(0), *of_parents]

@@ -1,0 +1,176 @@
+"""A grid is an unchecked view of float32 memory, whose elements are numbers or vectors.
+
+It indexes like an array. An axis indexed by `span(start, n)` loads or stores a pack of n vectors; in a
+grid of numbers it loads each number into all lanes. Unlike an array, a grid has no reference count,
+and the constant parts of its shape fold into the addresses.
+"""
+
+import operator
+from contextlib import nullcontext
+
+import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+from capsulate.ops.simd.compiler import inline
+from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, splat, unpack
+
+
+class Grid(types.Type):
+    def __init__(self, ndim, of_vectors):
+        self.ndim, self.of_vectors = ndim, of_vectors
+        super().__init__(name=f"Grid({ndim}, {of_vectors})")
+
+
+class Span(types.Type):
+    def __init__(self, count, bounded):
+        self.count, self.bounded = count, bounded
+        super().__init__(name=f"Span({count}, {bounded})")
+
+
+@register_model(Grid)
+class _GridModel(models.StructModel):
+    def __init__(self, manager, grid):
+        members = [("data", types.CPointer(types.float32)), ("strides", types.UniTuple(types.intp, grid.ndim))]
+        super().__init__(manager, grid, members)
+
+
+@register_model(Span)
+class _SpanModel(models.StructModel):
+    def __init__(self, manager, span):
+        super().__init__(manager, span, [("start", types.intp), ("stop", types.intp)])
+
+
+def _struct(context, builder, kind, **members):
+    struct = cgutils.create_struct_proxy(kind)(context, builder)
+    for name, value in members.items():
+        setattr(struct, name, value)
+    return struct._getvalue()
+
+
+@intrinsic(prefer_literal=True)
+def span(_, start, count):
+    """`count` consecutive indices. The count is a constant."""
+    kind = Span(count.literal_value, bounded=False)
+    return kind(types.intp, count), lambda context, builder, _, values: _struct(context, builder, kind, start=values[0])
+
+
+@intrinsic
+def lanes_below(_, start, stop):
+    """A span of eight. Indices from `stop` on load as zero and are not stored."""
+    kind = Span(LANES, bounded=True)
+    return kind(types.intp, types.intp), lambda context, builder, _, values: _struct(
+        context, builder, kind, start=values[0], stop=values[1]
+    )
+
+
+def _viewer(of_vectors):
+    @intrinsic
+    def view(_, memory, inner_shape):
+        kind = Grid(len(inner_shape) + 1, of_vectors)
+
+        def emit(context, builder, _, values):
+            strides = [context.get_constant(types.intp, LANES if of_vectors else 1)]
+            for size in reversed(cgutils.unpack_tuple(builder, values[1], len(inner_shape))):
+                strides.insert(0, builder.mul(size, strides[0]))
+            data = context.make_helper(builder, memory, values[0]).data
+            return _struct(context, builder, kind, data=data, strides=cgutils.pack_array(builder, strides))
+
+        return kind(memory, inner_shape), emit
+
+    return view
+
+
+# A contiguous array or grid, seen with any length along the first axis and `inner_shape` after it.
+numbers, vectors = _viewer(of_vectors=False), _viewer(of_vectors=True)
+
+
+@inline
+def scratch(owner, length, inner_shape=()):
+    """A grid of zero vectors, which lasts as long as the list `owner` is in use."""
+    size = length * LANES
+    for axis in (1, *inner_shape):
+        size *= axis
+    owner.append(np.zeros(size, np.float32))
+    return vectors(owner[-1], inner_shape)
+
+
+def _indices(index):
+    return tuple(index) if isinstance(index, types.BaseTuple) else (index,)
+
+
+def _element(grid, index):
+    """The type of grid[index]."""
+    if not isinstance(grid, Grid):
+        return None
+    indices = _indices(index)
+    kept = grid.ndim - sum(not isinstance(each, types.SliceType) for each in indices)
+    spans = [each for each in indices if isinstance(each, Span)]
+    if kept:
+        return None if spans or kept < 0 else Grid(kept, grid.of_vectors)
+    if spans:
+        return Pack(spans[0].count) if len(spans) == 1 else None
+    return Pack(1) if grid.of_vectors else types.float32
+
+
+def _locate(context, builder, signature, values):
+    """The elements as (pointer, whether it is in bounds or None if unchecked), and the strides of kept axes."""
+    grid_type, index_type = signature.args[:2]
+    grid = context.make_helper(builder, grid_type, values[0])
+    strides = cgutils.unpack_tuple(builder, grid.strides, grid_type.ndim)
+    kinds = _indices(index_type)
+    indices = cgutils.unpack_tuple(builder, values[1]) if isinstance(index_type, types.BaseTuple) else [values[1]]
+    pointer, kept, steps = grid.data, [], [(context.get_constant(types.intp, 0), None)]
+    for kind, index, stride in zip(kinds, indices, strides, strict=False):
+        if isinstance(kind, types.SliceType):
+            kept.append(stride)
+            continue
+        if isinstance(kind, Span):
+            extent = context.make_helper(builder, kind, index)
+            index, room = extent.start, builder.sub(extent.stop, extent.start)
+            steps = [
+                (builder.mul(step, stride), builder.icmp_signed("<", step, room) if kind.bounded else None)
+                for step in map(stride.type, range(kind.count))
+            ]
+        else:
+            index = context.cast(builder, index, kind, types.intp)
+        pointer = builder.gep(pointer, [builder.mul(index, stride)])
+    return [(builder.gep(pointer, [offset]), inside) for offset, inside in steps], kept + strides[len(kinds) :]
+
+
+type_callable(operator.getitem)(lambda _: _element)
+type_callable(operator.setitem)(lambda _: lambda grid, index, value: types.none if _element(grid, index) else None)
+
+
+@lower_builtin(operator.getitem, Grid, types.Any)
+def _load(context, builder, signature, values):
+    places, kept = _locate(context, builder, signature, values)
+    kind, first = signature.return_type, places[0][0]
+    if isinstance(kind, Grid):
+        return _struct(context, builder, kind, data=first, strides=cgutils.pack_array(builder, kept))
+    if not isinstance(kind, Pack):
+        return builder.load(first)
+
+    def vector(pointer, inside):
+        if inside is not None:
+            return builder.select(inside, vector(builder.select(inside, pointer, first), None), constant(0))
+        if signature.args[0].of_vectors:
+            return builder.load(builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)
+        return splat(builder, builder.load(pointer))
+
+    return cgutils.pack_array(builder, [vector(*place) for place in places])
+
+
+@lower_builtin(operator.setitem, Grid, types.Any, types.Any)
+def _store(context, builder, signature, values):
+    places, _ = _locate(context, builder, signature, values)
+    if not signature.args[0].of_vectors:
+        [(pointer, _)] = places
+        builder.store(context.cast(builder, values[2], signature.args[2], types.float32), pointer)
+        return
+    stored = unpack(context, builder, signature.args[2], values[2], len(places))
+    for (pointer, inside), vector in zip(places, stored, strict=True):
+        with nullcontext() if inside is None else builder.if_then(inside):
+            builder.store(vector, builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)

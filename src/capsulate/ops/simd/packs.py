@@ -1,0 +1,189 @@
+"""A pack is a few vectors held in registers. Numbers and packs of one broadcast against longer packs."""
+
+import math
+import operator
+from functools import reduce
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
+
+LANES = 8
+VECTOR = ir.VectorType(ir.FloatType(), LANES)
+_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+_FUSABLE = ("contract",)
+
+
+class Pack(types.Type):
+    def __init__(self, count):
+        self.count = count
+        super().__init__(name=f"Pack({count})")
+
+
+@register_model(Pack)
+class _PackModel(models.PrimitiveModel):
+    def __init__(self, manager, pack):
+        super().__init__(manager, pack, ir.ArrayType(VECTOR, pack.count))
+
+
+def constant(value):
+    return ir.Constant(VECTOR, [float(value)] * LANES)
+
+
+def _shuffle(builder, x, y, order):
+    return builder.shuffle_vector(x, y, ir.Constant(_INTEGERS, list(order)))
+
+
+def splat(builder, number):
+    first = builder.insert_element(ir.Constant(VECTOR, ir.Undefined), number, ir.IntType(32)(0))
+    return _shuffle(builder, first, first, [0] * LANES)
+
+
+def unpack(context, builder, kind, value, count=1):
+    """A pack or a number as a list of at least `count` vectors."""
+    if isinstance(kind, Pack):
+        vectors = cgutils.unpack_tuple(builder, value, kind.count)
+    else:
+        vectors = [splat(builder, context.cast(builder, value, kind, types.float32))]
+    return vectors * count if len(vectors) == 1 else vectors
+
+
+def _emitter(function, count=1):
+    """Lift `function(builder, *lists of vectors) -> list of vectors` to a Numba code generator."""
+
+    def emit(context, builder, signature, values):
+        lists = [unpack(context, builder, *pair, count) for pair in zip(signature.args, values, strict=True)]
+        return cgutils.pack_array(builder, function(builder, *lists))
+
+    return emit
+
+
+def _elementwise(function, *names):
+    """Define the binary functions `names` on packs."""
+
+    def result(x, y):
+        counts = {kind.count for kind in (x, y) if isinstance(kind, Pack)}
+        if counts and len(counts - {1}) <= 1 and all(isinstance(kind, (Pack, types.Number)) for kind in (x, y)):
+            return Pack(max(counts))
+
+    def each(builder, xs, ys):
+        return [function(builder, x, y) for x, y in zip(xs, ys, strict=True)]
+
+    def emit(context, builder, signature, values):
+        return _emitter(each, signature.return_type.count)(context, builder, signature, values)
+
+    for name in names:
+        type_callable(name)(lambda _: result)
+        for kinds in (Pack, Pack), (Pack, types.Number), (types.Number, Pack):
+            lower_builtin(name, *kinds)(emit)
+
+
+def _add(builder, x, y):
+    return builder.fadd(x, y, flags=_FUSABLE)
+
+
+def _multiply(builder, x, y):
+    return builder.fmul(x, y, flags=_FUSABLE)
+
+
+def _larger(builder, x, y):
+    return builder.select(builder.fcmp_ordered(">", x, y), x, y)
+
+
+def maximum(x, y):
+    """Lane by lane. Only compiled code can call it."""
+    raise NotImplementedError
+
+
+_elementwise(_add, operator.add, operator.iadd)
+_elementwise(_multiply, operator.mul, operator.imul)
+_elementwise(lambda builder, x, y: builder.fsub(x, y, flags=_FUSABLE), operator.sub, operator.isub)
+_elementwise(lambda builder, x, y: builder.fdiv(x, y), operator.truediv)
+_elementwise(_larger, maximum)
+
+
+@intrinsic(prefer_literal=True)
+def zeros(_, count):
+    return Pack(count.literal_value)(count), lambda context, builder, signature, _: cgutils.pack_array(
+        builder, [constant(0)] * count.literal_value
+    )
+
+
+@intrinsic
+def outer(_, x, y):
+    """Every vector of x times every vector of y, with y running fastest."""
+    products = _emitter(lambda builder, xs, ys: [_multiply(builder, x, y) for x in xs for y in ys])
+    return Pack(x.count * y.count)(x, y), products
+
+
+@intrinsic
+def fold(_, x):
+    """The sum of a pack's vectors."""
+    return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _add(builder, x, y), xs)])
+
+
+def _across_lanes(combine):
+    def butterfly(builder, x):
+        for step in 4, 2, 1:
+            x = combine(builder, x, _shuffle(builder, x, x, (lane ^ step for lane in range(LANES))))
+        return x
+
+    return intrinsic(lambda _, x: (x(x), _emitter(lambda builder, xs: [butterfly(builder, x) for x in xs])))
+
+
+lane_sum = _across_lanes(_add)  # each vector's sum, in all of its lanes
+lane_max = _across_lanes(_larger)
+
+_PAIRS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
+_HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
+
+
+def _deal(builder, vectors, orders):
+    """A round of an 8×8 transposition: neighbouring vectors, shuffled together in both `orders`."""
+    neighbours = list(zip(vectors[::2], vectors[1::2], strict=True))
+    return ([_shuffle(builder, x, y, order) for x, y in neighbours] for order in orders)
+
+
+@intrinsic
+def transpose(_, x):
+    """Lane i of vector j becomes lane j of vector i, in a pack of eight."""
+
+    def rounds(builder, vectors):
+        for orders in _PAIRS, _PAIRS, _HALVES:
+            vectors = operator.add(*_deal(builder, vectors, orders))
+        return vectors
+
+    return Pack(LANES)(Pack(LANES)), _emitter(rounds)
+
+
+@intrinsic
+def sum_each(_, x):
+    """One vector whose lane i is the sum of vector i of a pack of eight."""
+
+    def rounds(builder, vectors):
+        for orders in _PAIRS, _PAIRS, _HALVES:
+            vectors = [_add(builder, x, y) for x, y in zip(*_deal(builder, vectors, orders), strict=True)]
+        return vectors
+
+    return Pack(1)(Pack(LANES)), _emitter(rounds)
+
+
+def _exp(builder, x):
+    power = builder.fmul(x, constant(1 / math.log(2)))
+    # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the low bits.
+    magic = constant(1.5 * 2**23 + 127)
+    rounded = builder.fadd(power, magic)
+    rest = builder.fsub(power, builder.fsub(rounded, magic))
+    series = constant(math.log(2) ** 6 / math.factorial(6))
+    for order in reversed(range(6)):
+        series = _add(builder, _multiply(builder, series, rest), constant(math.log(2) ** order / math.factorial(order)))
+    scale = builder.shl(builder.bitcast(rounded, _INTEGERS), ir.Constant(_INTEGERS, [23] * LANES))
+    value = builder.fmul(series, builder.bitcast(scale, VECTOR))
+    return builder.select(builder.fcmp_ordered("<", x, constant(-50)), constant(0), value)
+
+
+@intrinsic
+def exp(_, x):
+    """e**x for x <= 0. Below −50 it is 0, so that products stay clear of slow denormals."""
+    return x(x), _emitter(lambda builder, xs: [_exp(builder, x) for x in xs])
