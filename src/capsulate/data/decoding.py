@@ -20,7 +20,6 @@ from capsulate.data.preprocessing import Preprocessing
 
 _THREADS = min(8, os.cpu_count() or 1)
 _STACK_PIXELS = 2**19
-_STACKED_SIDE = 100
 
 
 class Decoded(NamedTuple):
@@ -37,7 +36,7 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
     check_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
     images = np.empty((count, *shape), np.uint8)
     reasons: dict[int, str] = {}
-    stack = sources if isinstance(sources, np.ndarray) and _is_small_stack(sources) else None
+    stack = sources if isinstance(sources, np.ndarray) and preprocessing.can_stack(sources) else None
     if stack is None:
         step = min(32, count // (16 * _THREADS) + 1)
     else:
@@ -76,11 +75,6 @@ def quiet_pillow() -> Iterator[None]:
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
-
-
-def _is_small_stack(images: NDArray[Any]) -> bool:
-    plain = images.dtype == np.uint8 and images.ndim == 4 and images.shape[3] in (1, 3)
-    return plain and all(0 < side <= _STACKED_SIDE for side in images.shape[1:3])
 
 
 def _name(source: object, index: int) -> str:

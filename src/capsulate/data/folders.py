@@ -31,7 +31,7 @@ def read_folder(root: Path) -> Catalog:
         images: list[Path] = []
         labels: list[str] = []
         for class_folder in class_folders:
-            images += images_under(class_folder)
+            images += images_under(class_folder, (folder.resolve(),))
             labels += [class_name(class_folder.name)] * (len(images) - len(labels))
         if split == "train":
             classes = {class_name(class_folder.name) for class_folder in class_folders}

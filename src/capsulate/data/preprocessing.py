@@ -58,16 +58,21 @@ class Preprocessing:
             pixels = np.asarray(image.resize((width, height), _FILTER))
         return np.broadcast_to(pixels.reshape(height, width, -1).transpose(2, 0, 1), self.held_shape)
 
-    def apply_to_stack(self, images: NDArray[np.uint8]) -> NDArray[np.uint8]:
-        """`apply` for small uint8 images [N, H, W, 1 or 3] in a few calls, as a read-only [N, *held_shape]."""
+    def can_stack(self, images: NDArray[Any]) -> bool:
+        """Whether `images` is uint8 [N, H, W, 1 or 3], and either of the held size or square like it."""
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+            return False
         _, height, width = self.held_shape
-        if self.fit == "crop":
-            left, top, right, bottom = self._crop_box(images.shape[1], images.shape[2])
-            images = images[:, top:bottom, left:right]
+        square = height == width and 0 < images.shape[1] == images.shape[2] <= MAX_SIDE
+        return square or images.shape[1:3] == (height, width)
+
+    def apply_to_stack(self, images: NDArray[np.uint8]) -> NDArray[np.uint8]:
+        """`apply` in a few calls for images that `can_stack`, as a read-only [N, *held_shape]."""
+        _, height, width = self.held_shape
         if self.channels < images.shape[3]:
             strip = Image.fromarray(images.reshape(-1, *images.shape[2:]))
             images = np.asarray(strip.convert("L")).reshape(*images.shape[:3], 1)
-        # Pillow resizes rows, rounds, and then resizes columns, so two passes give its very pixels.
+        # Pillow gives a square its width, rounds, and then gives it its height. Other shapes may go the other way.
         planes = _resize_first_axis(images.transpose(2, 0, 3, 1), width)
         planes = _resize_first_axis(planes.transpose(3, 1, 2, 0), height)
         return np.broadcast_to(planes.transpose(1, 2, 0, 3), (len(images), *self.held_shape))

@@ -1,6 +1,7 @@
 """What a dataset holds, in numbers and as a picture."""
 
 import hashlib
+import math
 from collections import defaultdict
 from dataclasses import dataclass
 
@@ -13,6 +14,7 @@ from capsulate.data.dataset import Dataset, Skipped
 _SHEET_CLASSES = 100
 _SHEET_COLUMNS = 10
 _TILE_SIDE = 96
+_LARGEST_TILE_SIDE = 256
 _CAPTION_WIDTH = 160
 _GAP = 4
 
@@ -41,17 +43,16 @@ def summarize(dataset: Dataset) -> Summary:
 def contact_sheet(dataset: Dataset) -> Image.Image:
     """Training images as the network sees them: a row for each of the first 100 classes, enlarged without smoothing."""
     _, height, width = dataset.preprocessing.input_shape
-    zoom = max(1, _TILE_SIDE // max(height, width))
-    tile_height, tile_width = height * zoom, width * zoom
+    zoom = _TILE_SIDE // max(height, width) or min(1, _LARGEST_TILE_SIDE / max(height, width))
+    tile_height, tile_width = math.ceil(height * zoom), math.ceil(width * zoom)
     classes = dataset.classes[:_SHEET_CLASSES]
-    columns = max(1, min(_SHEET_COLUMNS, 2 * _SHEET_COLUMNS * _TILE_SIDE // tile_width))
-    size = _CAPTION_WIDTH + columns * (tile_width + _GAP), _GAP + len(classes) * (tile_height + _GAP)
+    size = _CAPTION_WIDTH + _SHEET_COLUMNS * (tile_width + _GAP), _GAP + len(classes) * (tile_height + _GAP)
     sheet = Image.new("RGB", size, "white")
     for label, name in enumerate(classes):
         top = _GAP + label * (tile_height + _GAP)
         ImageDraw.Draw(sheet).text((_GAP, top), console.printable(name)[:20], "black", font_size=14)
         members = torch.nonzero(dataset.train.labels == label).flatten()
-        shown = members[:: max(1, len(members) // columns)][:columns]
+        shown = members[:: max(1, len(members) // _SHEET_COLUMNS)][:_SHEET_COLUMNS]
         for column, image in enumerate(dataset.preprocessing.to_input(dataset.train.images[shown])):
             pixels = image.mul(255).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy()
             tile = Image.fromarray(pixels).resize((tile_width, tile_height), Image.Resampling.NEAREST)

@@ -18,7 +18,8 @@ _LABEL_NAMES = ("label", "labels", "labelname", "classname", "class", "category"
 _SPLIT_NAMES = ("split", "subset", "set", "partition")
 _SEPARATORS = ",;\t|"
 _HEAD_ROWS = 50
-_MISSING = ("", "#N/A", "N/A", "NULL")
+_MISSING = re.compile(r"|(?i:#?n/a)|NaN|NULL|#[A-Z/0]+[!?]")
+_COMPUTED_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0+|(\.[0-9]+)?[eE]\+[0-9]{2})")
 _FORMULA_GUARD = re.compile(r"^'(?=[=+@-])")
 
 
@@ -28,6 +29,13 @@ class _Row(NamedTuple):
 
     def cell(self, column: int) -> str:
         return self.cells[column] if column < len(self.cells) else ""
+
+    def value(self, column: int) -> str:
+        """A label or a group: empty where a program marked it as missing, and 5 where one wrote 5.0."""
+        text = self.cell(column)
+        if _COMPUTED_NUMBER.fullmatch(text) and float(text).is_integer():
+            return f"{float(text):.0f}"
+        return "" if _MISSING.fullmatch(text) else class_name(text)
 
 
 class _Entry(NamedTuple):
@@ -47,22 +55,22 @@ def read_table(file: Path, group: str | None = None) -> Catalog:
         return header.index(name) if name else None
 
     path_column, label_column, split_column = column(*_PATH_NAMES), column(*_LABEL_NAMES), column(*_SPLIT_NAMES)
-    group_column = column(_key(group)) if group and "(" not in group else None
+    group_column = column(_key(group)) if group and _key(group) else None
     assert path_column is not None and label_column is not None
     entries: dict[str, _Entry] = {}
     skipped = []
     for row in rows:
         where = f"{file}, line {row.line}"
-        name, label = row.cell(path_column).replace("\\", "/").removeprefix("./"), row.cell(label_column)
+        name, label = row.cell(path_column).replace("\\", "/").removeprefix("./"), row.value(label_column)
         if len(row.cells) > len(header):
             raise CapsulateError(f"{where} has more cells than the header. Put quotes around a cell with a separator.")
-        if not name or label in _MISSING:
+        if not name or not label:
             skipped.append(Skipped(name or where, f"line {row.line} gives no {'label' if name else 'path'}"))
             continue
         split = "train" if split_column is None else split_named(row.cell(split_column))
         if split is None:
             raise CapsulateError(f"{where} has the split {row.cell(split_column or 0)!r}. Write train, val or test.")
-        entry = _Entry(class_name(label), split, "" if group_column is None else row.cell(group_column).casefold())
+        entry = _Entry(label, split, "" if group_column is None else row.value(group_column).casefold())
         if group_column is not None and not entry.group:
             raise CapsulateError(f"{where} has nothing in the column {group}. Give every image its group.")
         if entries.setdefault(name, entry) != entry:
@@ -108,7 +116,8 @@ def _header_and_rows(file: Path) -> tuple[list[str], list[_Row]]:
 
 def _rows(file: Path, text: str, separator: str, head: bool = False) -> list[_Row]:
     """The rows that hold anything. The head is read under wrong separators too, so it forgives faults."""
-    reader = csv.reader(io.StringIO(text), delimiter=separator, skipinitialspace=True)
+    # The added empty line comes out as the last record, unless an open quote swallows it.
+    reader = csv.reader(io.StringIO(text + "\n\n"), delimiter=separator, skipinitialspace=True)
     rows: list[_Row] = []
     line = 1
     try:
@@ -121,6 +130,8 @@ def _rows(file: Path, text: str, separator: str, head: bool = False) -> list[_Ro
             if head and len(rows) == _HEAD_ROWS:
                 break
             line = reader.line_num + 1
+        if record and not head:
+            raise CapsulateError(f"{file}, line {rows[-1].line} opens a quote that never closes. Close or remove it.")
     except csv.Error as error:
         if not head:
             raise CapsulateError(f"{file}, line {line} is not CSV ({error}). Look for an unclosed quote.") from error
