@@ -1,0 +1,99 @@
+"""The face that every model has."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import ClassVar
+
+import torch
+from torch import Tensor, nn
+
+from capsulate.errors import CapsulateError
+from capsulate.models.standardize import Standardization, Standardize
+from capsulate.nn import Capsules
+
+Shape = tuple[int, int, int]
+Reduction = tuple[int, int]  # a convolution's window less its padding, and its stride
+
+
+@dataclass(frozen=True)
+class Options(ABC):
+    """An architecture's options. Once built, none is left to a preset, so they can be stored."""
+
+    standardize: Standardization = "none"
+
+    @abstractmethod
+    def reductions(self) -> Iterable[Reduction]:
+        """The layers that shrink the grid, in order."""
+
+    def smallest_side(self) -> int:
+        side = 1
+        for window, stride in reversed(list(self.reductions())):
+            side = (side - 1) * stride + window
+        return side
+
+    def settle(self, **defaults: object) -> None:
+        """For `__post_init__`: fill the fields that were left empty."""
+        for name, value in defaults.items():
+            if getattr(self, name) in (None, ()):
+                object.__setattr__(self, name, value)
+
+
+def too_small(input_shape: tuple[int, ...], side: int) -> CapsulateError:
+    return CapsulateError(
+        f"Images of {input_shape[-2]}×{input_shape[-1]} are too small for this model. "
+        f"The smallest size that works is {side}×{side}."
+    )
+
+
+class Model(nn.Module, ABC):
+    """Images [N, channels, height, width] in [0, 1] to scores [N, classes]. It standardises them itself."""
+
+    name: ClassVar[str]
+    options_type: ClassVar[type[Options]]
+    # Whether it reads only images of `input_shape`, or any that are large enough.
+    fixed_size: ClassVar[bool] = False
+
+    def __init__(self, input_shape: Shape, classes: int, options: Options, smallest_side: int | None = None) -> None:
+        super().__init__()
+        self.input_shape, self.classes, self.options = input_shape, classes, options
+        self.smallest_side = smallest_side or options.smallest_side()
+        if min(input_shape[1:]) < self.smallest_side:
+            raise too_small(input_shape, self.smallest_side)
+        self.standardize = Standardize(options.standardize, input_shape[0])
+
+    def prepare(self, images: Tensor) -> Tensor:
+        """Checked, standardised, and channels-last, in which convolutions are fastest."""
+        checked = 3 if self.fixed_size else 1
+        if images.ndim != 4 or images.shape[1 : 1 + checked] != self.input_shape[:checked]:
+            raise CapsulateError(
+                f"This model takes images [N, {', '.join(map(str, self.input_shape))}], not {list(images.shape)}."
+            )
+        if min(images.shape[2:]) < self.smallest_side:
+            raise too_small(images.shape, self.smallest_side)
+        if not images.is_floating_point():
+            raise CapsulateError(f"Images must be floats in [0, 1], not {images.dtype}. Divide bytes by 255.")
+        standardized: Tensor = self.standardize(images)
+        return standardized.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+
+    def forward(self, images: Tensor) -> Tensor:
+        return self.scores(self.logits(images))
+
+    @abstractmethod
+    def logits(self, images: Tensor) -> Tensor:
+        """[N, classes]: evidence whose softmax, at a fitted temperature, gives probabilities."""
+
+    @abstractmethod
+    def scores(self, logits: Tensor) -> Tensor:
+        """[N, classes]: class activations or capsule lengths. They need not sum to 1."""
+
+    @abstractmethod
+    def capsules(self, images: Tensor) -> Capsules:
+        """The class capsules: poses [N, classes, entries] and activations [N, classes]."""
+
+    @abstractmethod
+    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
+        """The mean training loss for labels [N]. `epoch` counts from 0, and moves the margin of the spread loss."""
+
+    def parameter_count(self) -> int:
+        return sum(parameter.numel() for parameter in self.parameters())

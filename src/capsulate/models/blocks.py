@@ -1,0 +1,41 @@
+"""Convolutional parts that the models share."""
+
+import torch
+from torch import Tensor, nn
+
+from capsulate.nn.norm import BatchNorm
+
+
+def activated(inputs: int, outputs: int, window: int, stride: int, padding: int) -> nn.Sequential:
+    convolution = nn.Conv2d(inputs, outputs, window, stride, padding, bias=False)
+    return nn.Sequential(convolution, BatchNorm(outputs), nn.ReLU(inplace=True))
+
+
+def preactivated(inputs: int, outputs: int) -> nn.Sequential:
+    return nn.Sequential(BatchNorm(inputs), nn.ReLU(inplace=True), nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+
+
+class Skip(nn.Sequential):
+    def forward(self, input: Tensor) -> Tensor:
+        change: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
+        return input + change
+
+
+def residual_layers(width: int, depth: int, skip: int) -> list[nn.Module]:
+    """`depth` convolutions, with an additive skip round every `skip` of them."""
+    return [Skip(*(preactivated(width, width) for _ in range(skip))) for _ in range(depth // skip)]
+
+
+class DenseBlock(nn.Module):
+    """`depth` convolutions of `width` maps, each joined to its input; then BatchNorm."""
+
+    def __init__(self, inputs: int, width: int, depth: int) -> None:
+        super().__init__()
+        self.outputs = inputs + depth * width
+        self.layers = nn.ModuleList(preactivated(maps, width) for maps in range(inputs, self.outputs, width))
+        self.norm = BatchNorm(self.outputs)
+
+    def forward(self, features: Tensor) -> Tensor:
+        for layer in self.layers:
+            features = torch.cat([features, layer(features)], 1).contiguous(memory_format=torch.channels_last)
+        return self.norm.forward(features)

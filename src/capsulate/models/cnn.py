@@ -1,0 +1,48 @@
+"""The control: `matrix` with an ordinary convolution in place of each capsule layer, at about the same size."""
+
+from itertools import pairwise
+
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from capsulate.models.base import Model, Shape
+from capsulate.models.blocks import activated
+from capsulate.models.trunks import TrunkOptions, build_trunk
+from capsulate.nn import Capsules
+
+
+def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
+    """The width at which the convolutions have as many weights as capsule layers of these types."""
+    areas = [window**2 for window in options.windows]
+    votes = sum(area * a * b for area, (a, b) in zip([*areas, 1], pairwise([*options.types, classes]), strict=True))
+    budget = 17 * channels * options.types[0] + 16 * votes
+    first, *others = areas or [1]
+    return min(range(1, 4097), key=lambda width: abs(width * (first * channels + sum(others) * width + classes) - budget))
+
+
+class ConvolutionalNetwork(Model):
+    name, options_type = "cnn", TrunkOptions
+    options: TrunkOptions
+
+    def __init__(self, input_shape: Shape, classes: int, options: TrunkOptions, backbone: nn.Module | None = None) -> None:
+        trunk, channels, smallest_side = build_trunk(input_shape, options, backbone)
+        super().__init__(input_shape, classes, options, smallest_side)
+        width = _matching_width(channels, classes, options)
+        layers = enumerate(zip(options.windows or [1], options.strides or [1], strict=True))
+        self.trunk = trunk
+        self.convolutional = nn.Sequential(*(activated(width if i else channels, width, *layer, 0) for i, layer in layers))
+        self.head = nn.Linear(width, classes)
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.head.forward(self.convolutional(self.trunk(self.prepare(images))).mean((2, 3))).to(images.dtype)
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def capsules(self, images: Tensor) -> Capsules:
+        """There are none here, so each pose is just the class's logit."""
+        logits = self.logits(images)
+        return Capsules(logits[..., None], self.scores(logits))
+
+    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
+        return F.cross_entropy(self.logits(images), labels, label_smoothing=self.options.label_smoothing)

@@ -1,0 +1,36 @@
+"""Bringing images to zero mean and unit spread, inside the model so that the numbers travel with it."""
+
+from typing import Literal
+
+import torch
+from torch import Tensor, nn
+
+Standardization = Literal["none", "dataset", "image"]
+
+_LEAST_SPREAD = 1 / 255  # so that a blank image stays blank
+
+
+class Standardize(nn.Module):
+    """By each channel's statistics over a `dataset`, by each `image`'s own, or not at all."""
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, mode: Standardization, channels: int) -> None:
+        super().__init__()
+        self.mode = mode
+        if mode == "dataset":
+            self.register_buffer("mean", torch.zeros(channels, 1, 1))
+            self.register_buffer("spread", torch.ones(channels, 1, 1))
+
+    def fit(self, images: Tensor) -> None:
+        """Take the statistics of images [N, channels, H, W] in [0, 1]."""
+        if self.mode == "dataset":
+            self.mean.copy_(images.mean((0, 2, 3)).view(-1, 1, 1))
+            self.spread.copy_(images.std((0, 2, 3), correction=0).clamp_min(_LEAST_SPREAD).view(-1, 1, 1))
+
+    def forward(self, images: Tensor) -> Tensor:
+        if self.mode == "image":
+            centred = images - images.mean((1, 2, 3), keepdim=True)
+            return centred * (centred.square().mean((1, 2, 3), keepdim=True) + _LEAST_SPREAD**2).rsqrt()
+        return (images - self.mean) / self.spread if self.mode == "dataset" else images

@@ -1,0 +1,101 @@
+"""The convolutional trunks under `matrix` and its `cnn` control, and a user's own backbone."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import nn
+
+from capsulate.errors import CapsulateError
+from capsulate.models.base import Options, Reduction, Shape, too_small
+from capsulate.models.blocks import activated, residual_layers
+from capsulate.nn.norm import BatchNorm
+from capsulate.validation import require, require_between
+
+Trunk = Literal["stem", "plain", "residual", "backbone"]
+
+_WIDTHS = {"stem": (64,), "plain": (32, 64), "residual": (24, 64, 96), "backbone": ()}
+_STRIDES = {"stem": (2,), "plain": (1, 2), "residual": (1, 2, 2), "backbone": ()}
+_LARGEST_PROBE = 1024
+
+
+@dataclass(frozen=True)
+class TrunkOptions(Options):
+    """A trunk, then convolutional layers without padding. Empty values take the trunk's defaults."""
+
+    trunk: Trunk = "stem"
+    trunk_widths: tuple[int, ...] = ()  # maps in each stage
+    trunk_strides: tuple[int, ...] = ()
+    trunk_depth: int | None = None  # residual convolutions after each stage but the first
+    types: tuple[int, ...] = (8, 16, 16)  # the primary layer, then each convolutional capsule layer
+    windows: tuple[int, ...] = ()
+    strides: tuple[int, ...] = ()
+    label_smoothing: float = 0.0
+
+    def __post_init__(self) -> None:
+        residual, layers = self.trunk == "residual", len(self.types) - 1
+        require(self.trunk != "backbone" or not self.trunk_widths, "A backbone takes no trunk_widths.")
+        require(residual or self.trunk_depth is None, "trunk_depth is an option of the residual trunk only.")
+        stages = len(self.trunk_widths or _WIDTHS[self.trunk])
+        self.settle(
+            trunk_widths=_WIDTHS[self.trunk],
+            trunk_strides=(*_STRIDES[self.trunk], *[1] * stages)[:stages],
+            trunk_depth=2 if residual else None,
+            # The residual trunk has already halved the grid twice.
+            windows=(3, *[1 if residual else 3] * layers)[:layers],
+            strides=(2, *[1] * layers)[:layers],
+        )
+        require(1 <= len(self.types) <= 32, "types takes 1 to 32 values: the primary layer's, then each next layer's.")
+        require(len(self.trunk_strides) == stages <= 32, f"trunk_strides takes {stages} values, one per trunk width.")
+        require(not residual or stages > 1, "The residual trunk takes at least 2 trunk_widths: a stem and a stage.")
+        require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")
+        require_between(self, 1, 4096, "trunk_widths", "types")
+        require_between(self, 1, 16, "trunk_strides", "windows", "strides")
+        require_between(self, 2, 128, "trunk_depth")
+        require((self.trunk_depth or 0) % 2 == 0, "trunk_depth must be even: a skip goes round each pair.")
+        require_between(self, 0, 0.9, "label_smoothing")
+
+    def reductions(self) -> Iterable[Reduction]:
+        return [*((1, stride) for stride in self.trunk_strides), *zip(self.windows, self.strides, strict=True)]
+
+
+def build_trunk(input_shape: Shape, options: TrunkOptions, backbone: nn.Module | None) -> tuple[nn.Module, int, int]:
+    """The trunk, its output channels, and the smallest image side that the layers above it can read."""
+    if backbone is not None:
+        return backbone, *_probe(backbone, input_shape, options.smallest_side())
+    require(options.trunk != "backbone", "This model has a backbone of its own. Pass it from Python as backbone=.")
+    layers: list[nn.Module] = []
+    inputs = input_shape[0]
+    for stage, (width, stride) in enumerate(zip(options.trunk_widths, options.trunk_strides, strict=True)):
+        if options.trunk == "stem":
+            layers += [nn.Conv2d(inputs, width, 5, stride, 2), BatchNorm(width, eps=1e-3), nn.ReLU(inplace=True)]
+        else:
+            layers += activated(inputs, width, 3, stride, 1)
+        if options.trunk_depth and stage:
+            layers += residual_layers(width, options.trunk_depth, skip=2)
+        inputs = width
+    if options.trunk_depth:
+        layers += [BatchNorm(inputs), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers), inputs, options.smallest_side()
+
+
+@torch.no_grad()
+def _probe(backbone: nn.Module, input_shape: Shape, grid: int) -> tuple[int, int]:
+    """Run a blank image through, and leave the backbone as it was."""
+    like = next(backbone.parameters(), torch.zeros(()))
+    modes = [(module, module.training) for module in backbone.modules()]
+    backbone.eval()
+    try:
+        features = backbone(like.new_zeros(1, *input_shape))
+        if not isinstance(features, torch.Tensor) or features.ndim != 4:
+            raise CapsulateError("A backbone must return one feature map [N, channels, H, W]. Remove its pooling.")
+        if min(features.shape[2:]) >= grid:
+            return features.shape[1], 1
+        for side in range(min(input_shape[1:]) + 1, _LARGEST_PROBE):
+            if min(backbone(like.new_zeros(1, input_shape[0], side, side)).shape[2:]) >= grid:
+                raise too_small(input_shape, side)
+        raise CapsulateError(f"The backbone's feature map must be at least {grid}×{grid}. Remove its pooling.")
+    finally:
+        for module, training in modes:
+            module.training = training

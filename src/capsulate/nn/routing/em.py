@@ -1,0 +1,48 @@
+"""EM routing (Hinton, Sabour and Frosst 2018). Each detail on which implementations differ is a field."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Literal
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from capsulate.nn.routing.rule import Routing
+from capsulate.ops import Gaussians, Votes
+from capsulate.validation import require_between
+
+
+@dataclass(frozen=True)
+class EMRouting(Routing):
+    """The defaults are the `normalized` variant."""
+
+    across_positions: bool = False  # every position that sees a child competes for it
+    variance_floor: float = 1e-2
+    likelihood_weight: float = 1 / 16  # τ
+    cost: Literal["mean", "mass", "scaled-mass"] = "mean"
+    inverse_temperature: float = 1.0  # λ
+    annealing: float = 0.0  # iteration t uses λ (1 − annealing^t)
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require_between(self, 1e-12, 1e6, "variance_floor", "likelihood_weight", "inverse_temperature")
+        require_between(self, 0, 0.9999, "annealing")
+
+    @property
+    def biases(self) -> tuple[str, ...]:
+        return ("beta_a",) if self.cost == "mean" else ("beta_u", "beta_a")
+
+    def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        parents = None
+        for t in range(1, iterations + 1):
+            mass, mean, variance = votes.step(parents, across_positions=self.across_positions)
+            variance = variance + self.variance_floor
+            log_sigma, entries = 0.5 * variance.log().sum(-1), mean.shape[-1]
+            if self.cost == "scaled-mass":  # Gritzman (2019): the same average mass in every layer
+                mass = mass * (100 * votes.parent_types / votes.children_per_parent)
+            cost = log_sigma / entries if self.cost == "mean" else mass * (entries * biases["beta_u"] + log_sigma)
+            logit = self.inverse_temperature * (1 - self.annealing**t) * (biases["beta_a"] - cost)
+            if t < iterations:
+                tau = self.likelihood_weight
+                parents = Gaussians(mean, tau / variance, F.logsigmoid(logit) - tau * log_sigma)
+        return mean, logit

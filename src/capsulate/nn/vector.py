@@ -1,0 +1,59 @@
+"""Vector capsule layers (Sabour, Frosst and Hinton 2017)."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from capsulate.memory import require_memory
+from capsulate.ops import dynamic_routing, squash
+from capsulate.validation import require
+
+
+class VectorPrimaryCapsules(nn.Conv2d):
+    """Features [N, channels, H, W] to squashed capsules [N, Y * X * types, size].
+
+    A capsule is `size` consecutive channels of one convolution at one position. There is no padding.
+    """
+
+    def __init__(self, channels: int, types: int = 32, size: int = 8, window: int = 9, stride: int = 2) -> None:
+        super().__init__(channels, types * size, window, stride)
+        self.types, self.size = types, size
+
+    def count(self, height: int, width: int) -> int:
+        """How many capsules features of this size give."""
+        return self.types * math.prod(self.grid(height, width))
+
+    def grid(self, height: int, width: int) -> tuple[int, int]:
+        window, stride = self.kernel_size[0], self.stride[0]
+        return (height - window) // stride + 1, (width - window) // stride + 1
+
+    def convolve(self, features: Tensor) -> Tensor:
+        """[N, types * size, Y, X], before the squash."""
+        return super().forward(features)
+
+    def group(self, convolved: Tensor) -> Tensor:
+        return squash(convolved.permute(0, 2, 3, 1).unflatten(-1, (self.types, self.size)).flatten(1, 3))
+
+    def forward(self, input: Tensor) -> Tensor:
+        return self.group(self.convolve(input))
+
+
+class VectorClassCapsules(nn.Module):
+    """Capsules [N, children, child_size] to class capsules [N, classes, size], by dynamic routing."""
+
+    def __init__(self, children: int, classes: int, size: int = 16, child_size: int = 8, *, iterations: int = 3) -> None:
+        super().__init__()
+        shape = torch.Size([children, classes, size, child_size])
+        require(min(*shape, iterations) >= 1, "Children, classes, sizes and iterations start at 1.")
+        remedy = "They grow with pixels × classes: use a smaller image size, or the matrix model."
+        require_memory(4 * shape.numel(), "The class capsules' weights", remedy)
+        limit = math.sqrt(6 / (classes * children * (size + child_size)))
+        self.weight = nn.Parameter(torch.empty(shape).uniform_(-limit, limit))
+        self.iterations = iterations
+
+    def forward(self, children: Tensor) -> Tensor:
+        return dynamic_routing(children, self.weight, self.iterations)
+
+    def extra_repr(self) -> str:
+        return f"{self.weight.shape[0]} → {self.weight.shape[1]}, iterations={self.iterations}"

@@ -1,0 +1,46 @@
+"""Launches the CPU kernels of dynamic routing. Threads split the children."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from capsulate.ops.dynamic_routing import cpu_kernels
+from capsulate.ops.simd.packs import LANES
+from capsulate.ops.threads import flat, run_shares, shares
+
+
+def _to_lanes(tensor: Tensor) -> Tensor:
+    """[N, parents, D] to [groups, parents, D, LANES]."""
+    padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % LANES))
+    return padded.view(len(padded) // LANES, LANES, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
+
+
+def _parts(threads: int, poses: Tensor, weight: Tensor) -> Tensor:
+    return poses.new_zeros(threads, -(-len(poses) // LANES), *weight.shape[1:3], LANES)
+
+
+def _sum_from_lanes(parts: Tensor, images: int) -> Tensor:
+    return parts.sum(0).permute(0, 3, 1, 2).flatten(0, 1)[:images].clone(memory_format=torch.contiguous_format)
+
+
+def _arguments(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> tuple[object, ...]:
+    lanes = poses.new_empty(0) if agreed is None else _to_lanes(agreed)
+    return (len(poses), *weight.shape[:3]), agreed is not None, *flat(poses, weight, lanes)
+
+
+def forward(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> Tensor:
+    ranges, arguments = shares(len(weight)), _arguments(poses, weight, agreed)
+    totals = _parts(len(ranges), poses, weight)
+    results = flat(*totals)
+    run_shares(ranges, lambda share, *span: cpu_kernels.forward(*span, *arguments, results[share]))
+    return _sum_from_lanes(totals, len(poses))
+
+
+def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Tensor) -> list[Tensor]:
+    if agreed is None:
+        gradient = gradient / weight.shape[1]
+    ranges, arguments = shares(len(weight)), (*_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)))
+    gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(len(ranges), poses, weight)
+    results = [flat(*gradients, part) for part in of_agreed]
+    run_shares(ranges, lambda share, *span: cpu_kernels.backward(*span, *arguments, results[share]))
+    return gradients if agreed is None else [*gradients, _sum_from_lanes(of_agreed, len(poses))]

@@ -1,0 +1,69 @@
+"""Checking settings that come from a file, a flag or a call against the annotations of a dataclass."""
+
+import difflib
+import math
+import numbers
+from collections.abc import Iterable, Mapping
+from dataclasses import fields
+from types import NoneType, UnionType
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from capsulate.errors import CapsulateError
+
+T = TypeVar("T")
+
+_NOUNS = {bool: "true or false", int: "a whole number", float: "a finite number", str: "text", dict: "a table"}
+
+
+def unknown(what: str, name: object, known: Iterable[str]) -> CapsulateError:
+    choices = list(known)
+    close = difflib.get_close_matches(str(name).lower(), choices, n=1)
+    hint = f"Did you mean {close[0]}? " if close else ""
+    return CapsulateError(f"Unknown {what} {name!r}. {hint}Choose from {', '.join(choices)}.")
+
+
+def require(condition: object, message: str) -> None:
+    if not condition:
+        raise CapsulateError(message)
+
+
+def require_between(settings: object, low: float, high: float, *names: str) -> None:
+    """Each named attribute, or every item of it, lies within the bounds unless it is None."""
+    for name in names:
+        value = getattr(settings, name)
+        for item in value if isinstance(value, tuple) else [value]:
+            if item is not None and not low <= item <= high:
+                bound = f"at least {low:,}" if item < low else f"at most {high:,}"
+                raise CapsulateError(f"{name} must be {bound}, not {item}.")
+
+
+def conform(name: str, value: Any, annotation: Any) -> Any:
+    """`value` as the annotated type. Nothing is rounded, and a lone item counts as a list of one."""
+    origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
+    if origin in (Union, UnionType):
+        [kind] = (argument for argument in arguments if argument is not NoneType)
+        return None if value is None else conform(name, value, kind)
+    if origin is Literal:
+        if isinstance(value, str) and value.lower() in arguments:
+            return value.lower()
+        raise unknown(name, value, arguments)
+    if origin is tuple:
+        items = value if isinstance(value, list | tuple) else [value]
+        require(... in arguments or len(items) == len(arguments), f"{name} takes {len(arguments)} values, not {value}.")
+        return tuple(conform(name, item, arguments[0]) for item in items)
+    if origin in (int, float):
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+        fits = number and (origin is float or value == int(value))
+    else:
+        fits = isinstance(value, origin)
+    require(fits, f"{name} must be {_NOUNS[origin]}, not {value!r}.")
+    return origin(value)
+
+
+def from_mapping(kind: type[T], values: Mapping[str, Any], what: str) -> T:
+    """The dataclass `kind` with these values. `what` names a key in the message for an unknown one."""
+    hints, names = get_type_hints(kind), [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    for name in values:
+        if name not in names:
+            raise unknown(what, name, names)
+    return kind(**{name: conform(name, value, hints[name]) for name, value in values.items()})
