@@ -17,20 +17,26 @@ def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
     votes = sum(area * a * b for area, (a, b) in zip([*areas, 1], pairwise([*options.types, classes]), strict=True))
     budget = 17 * channels * options.types[0] + 16 * votes
     first, *others = areas or [1]
-    return min(range(1, 4097), key=lambda width: abs(width * (first * channels + sum(others) * width + classes) - budget))
+    return min(
+        range(1, 4097), key=lambda width: abs(width * (first * channels + sum(others) * width + classes) - budget)
+    )
 
 
 class ConvolutionalNetwork(Model):
     name, options_type = "cnn", TrunkOptions
     options: TrunkOptions
 
-    def __init__(self, input_shape: Shape, classes: int, options: TrunkOptions, backbone: nn.Module | None = None) -> None:
+    def __init__(
+        self, input_shape: Shape, classes: int, options: TrunkOptions, backbone: nn.Module | None = None
+    ) -> None:
         trunk, channels, smallest_side = build_trunk(input_shape, options, backbone)
         super().__init__(input_shape, classes, options, smallest_side)
         width = _matching_width(channels, classes, options)
         layers = enumerate(zip(options.windows or [1], options.strides or [1], strict=True))
         self.trunk = trunk
-        self.convolutional = nn.Sequential(*(activated(width if i else channels, width, *layer, 0) for i, layer in layers))
+        self.convolutional = nn.Sequential(
+            *(activated(width if i else channels, width, *layer, 0) for i, layer in layers)
+        )
         self.head = nn.Linear(width, classes)
 
     def logits(self, images: Tensor) -> Tensor:

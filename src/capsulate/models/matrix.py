@@ -52,7 +52,9 @@ class MatrixCapsuleNetwork(Model):
     name, options_type = "matrix", MatrixOptions
     options: MatrixOptions
 
-    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions, backbone: nn.Module | None = None) -> None:
+    def __init__(
+        self, input_shape: Shape, classes: int, options: MatrixOptions, backbone: nn.Module | None = None
+    ) -> None:
         trunk, channels, smallest_side = build_trunk(input_shape, options, backbone)
         super().__init__(input_shape, classes, options, smallest_side)
         rule, size, types = options.rule, options.pose_size, options.types

@@ -46,7 +46,9 @@ class VectorModel(Model):
 
     def add_decoder(self, size: int, channels: int, width: int = 512) -> None:
         kind, shape = self.options.decoder, (channels, *self.input_shape[1:])
-        self.decoder = None if kind == "none" else Decoder(self.parents, size, shape, dense=kind == "dense", width=width)
+        self.decoder = (
+            None if kind == "none" else Decoder(self.parents, size, shape, dense=kind == "dense", width=width)
+        )
 
     @abstractmethod
     def heads(self, images: Tensor) -> list[Tensor]:
@@ -83,7 +85,9 @@ class SingleHeadModel(VectorModel):
         super().__init__(input_shape, classes, options)
         self.trunk, (channels, height, width) = self.build_trunk()
         self.primary = VectorPrimaryCapsules(channels, options.types[0])
-        self.head = VectorClassCapsules(self.primary.count(height, width), self.parents, iterations=options.iterations[0])
+        self.head = VectorClassCapsules(
+            self.primary.count(height, width), self.parents, iterations=options.iterations[0]
+        )
         self.add_decoder(16, input_shape[0])
 
     @abstractmethod

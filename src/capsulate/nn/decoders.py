@@ -15,7 +15,9 @@ class Decoder(nn.Module):
     between them, and feeds both to the wide one.
     """
 
-    def __init__(self, classes: int, size: int, shape: tuple[int, ...], *, dense: bool = False, width: int = 512) -> None:
+    def __init__(
+        self, classes: int, size: int, shape: tuple[int, ...], *, dense: bool = False, width: int = 512
+    ) -> None:
         super().__init__()
         self.shape = shape
         self.first = nn.Linear(classes * size, width)

@@ -42,7 +42,9 @@ class VectorPrimaryCapsules(nn.Conv2d):
 class VectorClassCapsules(nn.Module):
     """Capsules [N, children, child_size] to class capsules [N, classes, size], by dynamic routing."""
 
-    def __init__(self, children: int, classes: int, size: int = 16, child_size: int = 8, *, iterations: int = 3) -> None:
+    def __init__(
+        self, children: int, classes: int, size: int = 16, child_size: int = 8, *, iterations: int = 3
+    ) -> None:
         super().__init__()
         shape = torch.Size([children, classes, size, child_size])
         require(min(*shape, iterations) >= 1, "Children, classes, sizes and iterations start at 1.")

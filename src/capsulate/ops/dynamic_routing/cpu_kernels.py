@@ -116,7 +116,11 @@ def backward(start, stop, sizes, routed, poses, weight, agreed, total_gradient, 
     entries, groups = parents * size, -(-images // LANES)
     owner = [np.empty(0, np.float32)]
     pose, votes = scratch(owner, GROUPS, (8,)), scratch(owner, entries)
-    assignments, pulls, routed_gradients = scratch(owner, parents), scratch(owner, parents), scratch(owner, GROUPS, (entries,))
+    assignments, pulls, routed_gradients = (
+        scratch(owner, parents),
+        scratch(owner, parents),
+        scratch(owner, GROUPS, (entries,)),
+    )
     for tile in range(0, max(groups, 1), GROUPS):
         count = min(GROUPS, groups - tile)
         of_totals = vectors(vectors(total_gradient, (entries,))[tile], (entries,))

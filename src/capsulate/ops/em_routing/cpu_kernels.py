@@ -38,7 +38,9 @@ def to_lanes(source, index, types, target):
     rows = vectors(source, (types, 2))[index]
     for block in range(-(-types // LANES)):
         for half in range(2):
-            target[block, span(8 * half, 8)] = transpose(rows[lanes_below(LANES * block, types), half])
+            first = LANES * block
+            natural = rows[span(first, 8), half] if first + LANES <= types else rows[lanes_below(first, types), half]
+            target[block, span(8 * half, 8)] = transpose(natural)
 
 
 @inline
@@ -239,7 +241,10 @@ def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradi
                 for first in range(0, table.shape[1], TILE):
                     count = cast_tile(layer, tile, parents, image, table, window, first)
                     for block in range(blocks):
-                        work.pull(tile, moments.mean, slopes, block)
+                        if layer.routed:
+                            work.pull(tile, moments.mean, slopes, block)
+                        else:
+                            work.differentiate_even_votes(tile, moments.mean, slopes, block, 1 / types)
                     if final:
                         assign(layer, tile, table, window, first, count)
                     work.expect(tile)
@@ -255,8 +260,6 @@ def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradi
                     for block in range(blocks):
                         if layer.routed:
                             work.differentiate_routed_votes(tile, moments.mean, slopes, block, parents, sums)
-                        else:
-                            work.differentiate_even_votes(tile, moments.mean, slopes, block, 1 / types)
                         work.differentiate_weight(tile, block, vectors(weight_gradient[block, matrix], (16,)))
                     for slot in range(count):
                         child = table[window, first + slot]
@@ -270,5 +273,7 @@ def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradi
             from_lanes(weight_gradient[:, matrix], gradients[2], matrix, types)
         else:
             for block in range(blocks):
-                weight_gradient[block, matrix % layer.matrices, span(0, 16)] += weight_gradient[block, matrix, span(0, 16)]
+                weight_gradient[block, matrix % layer.matrices, span(0, 16)] += weight_gradient[
+                    block, matrix, span(0, 16)
+                ]
     owner.clear()

@@ -153,14 +153,16 @@ def expect(tile):
 
 @inline
 def differentiate_even_votes(tile, mean, slopes, block, assignment):
-    """Replace the votes by their gradients, where every assignment is the same."""
-    for first in range(0, TILE, 8):
-        children = span(first, 8)
-        weights = tile.activations[children] * assignment
+    """`pull`, and in the same pass replace the votes by their gradients, where every assignment is the same."""
+    for first in range(0, TILE, 4):
+        children = span(first, 4)
+        weights, gradient = tile.activations[children] * assignment, zeros(4) + slopes.constant[block]
         for entry in range(16):
-            offset = tile.votes[block, children, entry] - mean[block, entry]
-            slope = slopes.linear[block, entry] + 2.0 * slopes.quadratic[block, entry] * offset
-            tile.votes[block, children, entry] = weights * slope
+            offset, quadratic = tile.votes[block, children, entry] - mean[block, entry], slopes.quadratic[block, entry]
+            secant = slopes.linear[block, entry] + quadratic * offset
+            gradient += offset * secant
+            tile.votes[block, children, entry] = weights * (secant + quadratic * offset)
+        tile.pulls[block, children] = gradient
 
 
 @inline

@@ -68,7 +68,9 @@ def parent_shape(poses: Tensor, activations: Tensor, weight: Tensor, window: Win
     images, height, width, types, _ = poses.shape
     parents, side = weight.shape[1], weight.shape[-1]
     if not 0 <= window.size <= min(height, width) or window.stride < 1:
-        raise CapsulateError(f"A window of {window.size}, stride {window.stride}, does not fit {height}×{width} capsules.")
+        raise CapsulateError(
+            f"A window of {window.size}, stride {window.stride}, does not fit {height}×{width} capsules."
+        )
     require_shape("poses", poses, (images, height, width, types, side * side))
     require_shape("activations", activations, (images, height, width, types))
     require_shape("weight", weight, (window.taps * types, parents, side, side))

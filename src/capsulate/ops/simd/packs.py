@@ -136,6 +136,8 @@ lane_sum = _across_lanes(_add)  # each vector's sum, in all of its lanes
 lane_max = _across_lanes(_larger)
 
 _PAIRS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
+_WOVEN = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
+_COUPLES = (0, 1, 8, 9, 4, 5, 12, 13), (2, 3, 10, 11, 6, 7, 14, 15)
 _HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
 
 
@@ -162,7 +164,8 @@ def sum_each(_, x):
     """One vector whose lane i is the sum of vector i of a pack of eight."""
 
     def rounds(builder, vectors):
-        for orders in _PAIRS, _PAIRS, _HALVES:
+        # Never neighbouring lanes: LLVM would emit horizontal adds, which are far slower.
+        for orders in _WOVEN, _COUPLES, _HALVES:
             vectors = [_add(builder, x, y) for x, y in zip(*_deal(builder, vectors, orders), strict=True)]
         return vectors
 
