@@ -8,25 +8,26 @@ from capsulate.errors import CapsulateError
 if TYPE_CHECKING:
     from capsulate import nn
     from capsulate.api import load, resume, sweep, train
-    from capsulate.inference import Classifier, Ensemble, Prediction
+    from capsulate.inference import Classifier, Ensemble, Evaluation, Prediction
     from capsulate.models import Model, create_model
     from capsulate.ops import use_backend
     from capsulate.study.diagnostics import inspect_routing, robustness
-    from capsulate.training import Run
+    from capsulate.training.run import Run
 
 _HOMES = {
     "api": ("load", "resume", "sweep", "train"),
-    "inference": ("Classifier", "Ensemble", "Prediction"),
+    "inference": ("Classifier", "Ensemble", "Evaluation", "Prediction"),
     "models": ("Model", "create_model"),
     "ops": ("use_backend",),
     "study.diagnostics": ("inspect_routing", "robustness"),
-    "training": ("Run",),
+    "training.run": ("Run",),
 }
 
 __all__ = [
     "CapsulateError",
     "Classifier",
     "Ensemble",
+    "Evaluation",
     "Model",
     "Prediction",
     "Run",

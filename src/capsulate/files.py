@@ -4,9 +4,12 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Sequence
-from contextlib import suppress
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
 
 from capsulate.errors import CapsulateError
 
@@ -32,6 +35,29 @@ def write_atomically(path: Path, content: bytes | str) -> None:
 
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (OSError, ValueError, TypeError) as error:
+        raise CapsulateError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+
+
+@contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Be the only writer of `folder`. The system lets go of the lock when its process dies."""
+    lock = FileLock(folder / ".lock")
+    try:
+        lock.acquire(timeout=0)
+    except Timeout:
+        raise CapsulateError(f"Another process is writing {folder}. Wait for it, or choose another --out.") from None
+    except OSError as error:
+        raise CapsulateError(f"Cannot write in {folder}: {error.strerror}. Choose another place.") from error
+    try:
+        yield
+    finally:
+        lock.release()
 
 
 def csv_text(rows: Iterable[Sequence[object]]) -> str:

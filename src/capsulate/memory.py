@@ -24,5 +24,6 @@ def require_memory(needed: float, what: str, remedy: str, available: float | Non
     available = available or machine_memory()
     if needed > available:
         raise CapsulateError(
-            f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there is {available / 1e9:,.1f} GB. {remedy}"
+            f"{what} would need about {needed / 1e9:,.1f} GB of memory, and there is {available / 1e9:,.1f} GB. "
+            + remedy
         )

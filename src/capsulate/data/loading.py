@@ -71,6 +71,8 @@ def load_split(
     catalog = read_catalog(location)
     if split is None:
         split = "test" if "test" in catalog.parts else "val" if "val" in catalog.parts else "train"
+        if split == "train":
+            console.notify(f"{location} has no test or validation split, so every image counts, also any trained on.")
     check_choice("split", split, "train", "val", "test")
     if split not in catalog.parts:
         raise CapsulateError(f"{location} has no {split} split of its own. Choose {' or '.join(catalog.parts)}.")

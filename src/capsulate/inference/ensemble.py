@@ -1,0 +1,49 @@
+"""Several classifiers that answer together."""
+
+from collections.abc import Iterable, Mapping
+from typing import Literal
+
+import torch
+from torch import Tensor
+
+from capsulate.data import Preprocessing
+from capsulate.errors import CapsulateError
+from capsulate.inference.classifier import Classifier
+from capsulate.inference.predictor import Outputs, Predictor
+from capsulate.validation import conform, require
+
+Combination = Literal["probabilities", "scores"]
+
+
+class Ensemble(Predictor):
+    """Members may differ in architecture and preprocessing, but not in their classes.
+
+    The label has the largest mean probability or, with `combine="scores"`, the largest sum of scores.
+    Then `scores` are that sum, and otherwise the mean. `probabilities` are always the mean.
+    """
+
+    def __init__(self, members: Iterable[Classifier], combine: Combination = "probabilities") -> None:
+        self.members, self.combine = tuple(members), conform("combine", combine, Combination)
+        require(self.members, "An ensemble needs at least one model.")
+        self.classes = self.members[0].classes
+        for number, member in enumerate(self.members, 1):
+            if odd := sorted(set(self.classes) ^ set(member.classes)):
+                raise CapsulateError(
+                    f"Models 1 and {number} have different classes: only one knows {', '.join(map(repr, odd[:5]))}. "
+                    "Train an ensemble's members on the same classes."
+                )
+
+    @property
+    def _preprocessings(self) -> list[Preprocessing]:
+        return list(dict.fromkeys(member.preprocessing for member in self.members))
+
+    def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
+        scores, probabilities = [], []
+        for member in self.members:
+            outputs, order = member._outputs(images), [member.classes.index(name) for name in self.classes]
+            scores.append(outputs.scores[:, order])
+            probabilities.append(outputs.probabilities[:, order])
+        total, mean = torch.stack(scores).sum(0), torch.stack(probabilities).mean(0)
+        if self.combine == "scores":
+            return Outputs(total.argmax(1), total, mean)
+        return Outputs(mean.argmax(1), total / len(self.members), mean)

@@ -1,0 +1,55 @@
+"""The model file: weights, architecture, class names, preprocessing and temperature. See docs/formats.md."""
+
+import math
+from dataclasses import asdict
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from capsulate.data import Preprocessing
+from capsulate.errors import CapsulateError
+from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.models import Model, create_model
+
+FORMAT = 1
+MODEL_FILE = "model.safetensors"
+
+Contents = tuple[Model, tuple[str, ...], Preprocessing, float]
+
+
+def write_model(path: Path, model: Model, classes: tuple[str, ...], steps: Preprocessing, temperature: float) -> None:
+    description = {
+        "format": FORMAT,
+        "model": model.name,
+        "options": asdict(model.options),
+        "classes": classes,
+        "preprocessing": steps.to_dict(),
+        "temperature": temperature,
+    }
+    write_tensors(path, "model", description, model.state_dict())
+
+
+def read_model(path: Path, backbone: nn.Module | None = None) -> Contents:
+    """`path` is a model file, or a run folder that holds one."""
+    if path.is_dir():
+        if not (path / MODEL_FILE).exists():
+            raise CapsulateError(f"{path} holds no {MODEL_FILE}. Give a run that has finished at least one epoch.")
+        path /= MODEL_FILE
+    description, weights = read_tensors(path, "model", FORMAT)
+    try:
+        classes, temperature = tuple(description["classes"]), description["temperature"]
+        if not all(isinstance(name, str) for name in classes) or not 0 < temperature < math.inf:
+            raise TypeError("its classes or temperature")
+        preprocessing = Preprocessing.from_dict(description["preprocessing"])
+        with torch.random.fork_rng(devices=[]):
+            model = create_model(
+                description["model"], preprocessing.input_shape, len(classes), backbone=backbone, **description["options"]
+            )
+        model.load_state_dict(weights)
+    except CapsulateError as error:
+        raise CapsulateError(f"Cannot open {path}. {error}") from error
+    except (KeyError, TypeError, RuntimeError) as error:
+        cause = "is damaged" if backbone is None else "was trained with another backbone"
+        raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
+    return model.eval(), classes, preprocessing, temperature

@@ -1,0 +1,119 @@
+"""Predicting and evaluating, alike for one model and for an ensemble."""
+
+import os
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+from PIL import Image
+from torch import Tensor
+
+from capsulate import console
+from capsulate.data import ImageSource, Preprocessing, Skipped, decode_images, find_images, load_split
+from capsulate.errors import CapsulateError
+from capsulate.inference.metrics import Evaluation
+from capsulate.validation import require
+
+_CHUNK = 256
+_CHANNEL_COUNTS = range(1, 5)
+
+
+@dataclass(frozen=True)
+class Prediction:
+    path: str | None
+    """None for an image that came from memory."""
+    label: str
+    scores: dict[str, float]
+    """Class activations or capsule lengths. They need not sum to 1."""
+    probabilities: dict[str, float]
+
+
+class Outputs(NamedTuple):
+    labels: Tensor  # [N]
+    scores: Tensor  # [N, classes]
+    probabilities: Tensor  # [N, classes]
+
+
+class Predictor(ABC):
+    classes: tuple[str, ...]
+
+    @property
+    @abstractmethod
+    def _preprocessings(self) -> list[Preprocessing]:
+        """Each way in which it reads an image, once."""
+
+    @abstractmethod
+    def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
+        """For the same images, as uint8 [N, *held_shape] under each of `_preprocessings`."""
+
+    def predict(
+        self, images: ImageSource | Iterable[ImageSource], *, on_unreadable: Callable[[Skipped], None] | None = None
+    ) -> list[Prediction]:
+        """A prediction for each image, in order. A folder stands for all the images under it.
+
+        Args:
+            images: A path, a PIL image or an array, or several. An array is [H, W], [H, W, C] or [C, H, W], or a
+                stack of such, in bytes or in floats from 0 to 1.
+            on_unreadable: Takes the name and reason of each image that cannot be read, which is then left out.
+                Without it such an image is an error.
+        """
+        sources, predictions = list(self._sources(images)), []
+        with console.progress("Predicting", len(sources)) as advance:
+            for start in range(0, len(sources), _CHUNK):
+                chunk = sources[start : start + _CHUNK]
+                with console.silenced():
+                    decoded = {each: decode_images(chunk, each) for each in self._preprocessings}
+                _, kept, skipped = next(iter(decoded.values()))
+                for index, (_, reason) in zip(sorted(set(range(len(chunk))) - set(kept)), skipped, strict=True):
+                    name = _path(chunk[index]) or f"image {start + index}"
+                    if on_unreadable is None:
+                        raise CapsulateError(f"Cannot read {name}: {reason}.")
+                    on_unreadable(Skipped(name, reason))
+                if kept:
+                    outputs = self._outputs({key: value.images for key, value in decoded.items()})
+                    for index, label, *values in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
+                        scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
+                        predictions.append(Prediction(_path(chunk[index]), self.classes[label], scores, probabilities))
+                advance(len(chunk))
+        return predictions
+
+    def evaluate(self, data: str | Path, split: Literal["train", "val", "test"] | None = None) -> Evaluation:
+        """Score one of the data's own splits: by default test, else val, else all of its images."""
+        first, *others = self._preprocessings
+        splits = {first: load_split(data, first, self.classes, split)}
+        with console.silenced():  # the same warnings again
+            splits |= {each: load_split(data, each, self.classes, split) for each in others}
+        outputs = self._outputs({key: value.images for key, value in splits.items()})
+        return Evaluation.of(outputs.labels, splits[first].labels, self.classes)
+
+    def _sources(self, images: Any) -> Iterator[Any]:
+        if isinstance(images, str | os.PathLike):
+            found = find_images([os.fspath(images)])
+            require(found, f"There is no image in {images}. Give image files, or a folder that holds some.")
+            yield from found
+        elif isinstance(images, np.ndarray | Tensor):
+            yield from images if self._is_stack(tuple(images.shape)) else [images]
+        elif isinstance(images, Image.Image):
+            yield images
+        elif isinstance(images, Iterable) and not isinstance(images, bytes):
+            for image in images:
+                yield from [image] if isinstance(image, np.ndarray | Tensor) and image.ndim < 4 else self._sources(image)
+        else:
+            raise CapsulateError(f"An image is a path, a PIL image or an array, not {type(images).__name__}.")
+
+    def _is_stack(self, shape: tuple[int, ...]) -> bool:
+        if len(shape) != 3 or shape[2] in _CHANNEL_COUNTS:
+            return len(shape) > 3
+        require(
+            shape[0] not in (3, 4) or self._preprocessings[0].channels == 3,
+            f"An array of shape {list(shape)} may be one colour image or {shape[0]} grey ones. "
+            "Pass [array] for one, or list(array) for several.",
+        )
+        return shape[0] not in (3, 4)
+
+
+def _path(source: object) -> str | None:
+    return str(source) if isinstance(source, Path) else None

@@ -1,0 +1,1 @@
+"""Sweeps, diagnostics, reports and benchmarks."""

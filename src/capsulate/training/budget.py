@@ -1,0 +1,53 @@
+"""Estimating the memory of training before it is allocated."""
+
+import math
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from capsulate.memory import require_memory
+from capsulate.models import Model
+
+_BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
+_PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
+_LARGEST_PROBED_SIDE = 64
+
+
+def require_room_for_weights(build: Callable[[], Model]) -> None:
+    with torch.device("meta"):
+        parameters = build().parameter_count()
+    remedy = "Use a smaller --size, fewer --types, or the matrix model."
+    require_memory(parameters * _BYTES_PER_PARAMETER, f"Training {parameters:,} parameters", remedy)
+
+
+def require_room_for_step(model: Model, batch_size: int) -> None:
+    device = next(model.parameters()).device
+    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    _, height, width = model.input_shape
+    what = f"A batch of {batch_size:,} images of {height}×{width} with {model.classes:,} classes"
+    require_memory(step_memory(model, batch_size), what, "Use a smaller --batch-size or --size.", available)
+
+
+def step_memory(model: Model, batch_size: int) -> float:
+    """In bytes, from what autograd saves for one image, which is a small one where the model allows it."""
+    channels, *size = model.input_shape
+    own_backbone = getattr(model.options, "trunk", None) == "backbone"
+    largest = math.inf if model.fixed_size or own_backbone else max(_LARGEST_PROBED_SIDE, 2 * model.smallest_side)
+    probed = [int(min(side, largest)) for side in size]
+    parameters = list(model.parameters())
+    saved: dict[int, int] = {}
+
+    def note(tensor: Tensor) -> Tensor:
+        saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
+        return tensor.detach()
+
+    image = parameters[0].new_zeros(1, channels, *probed)
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
+        loss = model.eval().loss(image, image.new_zeros(1, dtype=torch.int64))
+    # Going backward too loads every kernel, so that no compilation counts as training time.
+    torch.autograd.grad(loss, [each for each in parameters if each.requires_grad], allow_unused=True)
+    weights = {each.untyped_storage().data_ptr() for each in parameters}
+    per_image: float = sum(count for address, count in saved.items() if address not in weights)
+    per_image *= math.prod(size) / math.prod(probed)
+    return _PEAK_OVER_SAVED * per_image * batch_size + _BYTES_PER_PARAMETER * model.parameter_count()

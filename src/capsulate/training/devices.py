@@ -1,0 +1,43 @@
+"""The device and the backend that a recipe asks for."""
+
+import os
+import re
+from contextlib import AbstractContextManager, nullcontext
+from importlib.util import find_spec
+
+import torch
+
+from capsulate.ops import Backend, backend_for, use_backend
+from capsulate.training.recipe import Recipe
+from capsulate.validation import require
+
+
+def find_device(name: str) -> torch.device:
+    """`auto` is a CUDA GPU if there is one, else the CPU, whose kernels an Apple GPU lacks."""
+    name = name.lower()
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    if name == "cuda":
+        name = f"cuda:{os.environ.get('LOCAL_RANK', 0)}"
+    present = ["cpu", *(f"cuda:{index}" for index in range(torch.cuda.device_count()))]
+    present += ["mps"] * torch.backends.mps.is_available()
+    require(re.fullmatch(r"cpu|mps|cuda:\d+", name), f"Unknown device {name!r}. Choose auto, cpu, cuda, cuda:N or mps.")
+    require(name in present, f"This machine has no {name} device. Choose from {', '.join(present)}.")
+    return torch.device(name)
+
+
+def backend_of(recipe: Recipe) -> AbstractContextManager[None]:
+    """`auto` leaves a caller's own `use_backend` in force."""
+    return nullcontext() if recipe.backend == "auto" else use_backend(recipe.backend)
+
+
+def choose_device(recipe: Recipe) -> torch.device:
+    device = find_device("cpu" if (recipe.device, recipe.backend) == ("auto", "cpu") else recipe.device)
+    if routing_backend(recipe, device) == "triton":
+        require(find_spec("triton"), "The triton backend needs Triton, which CUDA builds of torch bring.")
+    return device
+
+
+def routing_backend(recipe: Recipe, device: torch.device) -> Backend:
+    with backend_of(recipe):
+        return backend_for(device, covered=recipe.pose_size in (None, 4))

@@ -1,0 +1,101 @@
+"""The processes that `torchrun` starts. Alone, a process is a group of one, and every exchange is nothing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+
+from capsulate import console
+from capsulate.errors import CapsulateError
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Group:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        """The leader alone touches the run folder, so the machines need no common disk."""
+        return self.rank == 0
+
+    def from_leader(self, work: Callable[[], T]) -> T:
+        """Do `work` in the leader. Its result, or the user's mistake that it found, reaches every process."""
+        if self.size == 1:
+            return work()
+        outcome: list[Any] = [None]
+        if self.leads:
+            try:
+                outcome[0] = work()
+            except CapsulateError as error:
+                outcome[0] = error
+        dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+        if isinstance(outcome[0], CapsulateError):
+            raise outcome[0]
+        result: T = outcome[0]
+        return result
+
+    def total(self, tensor: Tensor) -> Tensor:
+        """The sum over all processes, on the CPU."""
+        tensor = tensor.to("cpu", copy=True)
+        if self.size > 1:
+            dist.all_reduce(tensor)
+        return tensor
+
+    def share(self, tensor: Tensor) -> Tensor:
+        """This process's rows. Each row goes to exactly one process, and none is padded."""
+        return tensor[self.rank :: self.size]
+
+    def gather(self, rows: Tensor, count: int) -> Tensor:
+        """Undo `share`."""
+        whole = rows.new_zeros(count, *rows.shape[1:])
+        whole[self.rank :: self.size] = rows
+        return self.total(whole)
+
+    def synchronized(self, module: nn.Module) -> nn.Module:
+        """`module`, with its gradients averaged over the group."""
+        return module if self.size == 1 else nn.parallel.DistributedDataParallel(module)
+
+    def adopt_buffers(self, module: nn.Module) -> None:
+        """Take the leader's BatchNorm statistics, so that all score the model which is saved."""
+        if self.size > 1:
+            for buffer in module.buffers():
+                dist.broadcast(buffer, 0)
+
+
+@contextmanager
+def joined() -> Iterator[Group]:
+    """Join the group that the environment describes. Only its leader speaks."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+        yield Group()
+        return
+    ours = not dist.is_initialized()
+    if ours:
+        store, rank, size = next(dist.rendezvous("env://"))
+        # After a restart the store still holds the addresses of the dead processes.
+        store = dist.PrefixStore(f"capsulate/{restarts()}", store)
+        backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=size)
+    try:
+        group = Group(dist.get_rank(), dist.get_world_size())
+        with console.silenced(not group.leads):
+            yield group
+    finally:
+        if ours:
+            dist.destroy_process_group()
+
+
+def restarts() -> int:
+    """How often `torchrun` has started this command again after losing a worker."""
+    return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
+
+
+def is_leader() -> bool:
+    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ.get("RANK", 0)) == 0

@@ -1,0 +1,185 @@
+"""The training loop: epochs, validation, saving, and the one score on the test split."""
+
+import math
+import time
+from pathlib import Path
+from threading import Event
+from typing import Any
+
+import torch
+
+from capsulate import console
+from capsulate.data import Split
+from capsulate.files import write_json
+from capsulate.inference import Classifier, Evaluation
+from capsulate.inference.metrics import fit_temperature
+from capsulate.inference.model_file import MODEL_FILE
+from capsulate.training.devices import routing_backend
+from capsulate.training.interrupts import deferred_interrupts
+from capsulate.training.run import METRICS_FILE, STATE_FILE, write_history
+from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
+from capsulate.training.state import FORMAT, Epoch, State
+from capsulate.training.trainer import Trainer
+
+SECONDS_BETWEEN_SAVES = 60
+_STEPS_BETWEEN_CHECKS = 50  # on a GPU or in a group, where a check makes everything wait
+_IMAGES_FOR_TEMPERATURE = 1_000
+
+
+class _Diverged(Exception):
+    pass
+
+
+class Loop:
+    def __init__(self, folder: Path, trainer: Trainer, state: State) -> None:
+        self.folder, self.trainer, self.state, self.progress = folder, trainer, state, state.progress
+        self.recipe, self.dataset, self.group = trainer.plan.recipe, trainer.plan.dataset, trainer.group
+        self.saved_at = time.monotonic()
+
+    def run(self) -> None:
+        """Train from wherever the state stands, and write metrics.json last."""
+        self.trainer.restore(self.state)
+        stopped = "epochs"
+        with deferred_interrupts() as interrupt:
+            try:
+                while self.progress.step < self.trainer.steps:
+                    if out_of_patience(self.recipe, self.progress.accuracies):
+                        stopped = "patience"
+                        console.notify(f"No gain in {self.recipe.patience} epochs, so training stops here.")
+                        break
+                    self._end_epoch(self._train_epoch(interrupt))
+            except _Diverged:
+                stopped = "diverged"
+        if interrupt.is_set() and self.group.size == 1:
+            raise KeyboardInterrupt
+        metrics = self._final_metrics(stopped)
+        self.group.from_leader(lambda: self._finish(metrics))
+
+    def _train_epoch(self, interrupt: Event) -> float:
+        """What remains of the epoch. Returns its last learning rate."""
+        trainer, progress = self.trainer, self.progress
+        epoch, done = divmod(progress.step, trainer.steps_per_epoch)
+        peak = self.recipe.learning_rate * plateau_factor(self.recipe, progress.accuracies)
+        between_checks = 1 if trainer.device.type == "cpu" and self.group.size == 1 else _STEPS_BETWEEN_CHECKS
+        trainer.model.train()
+        with console.progress(f"Epoch {epoch + 1}/{self.recipe.epochs}", trainer.steps, progress.step) as advance:
+            losses, since = [], time.monotonic()
+            for batch in trainer.batches(epoch)[done:]:
+                if len(losses) >= between_checks or not losses:
+                    self._book(losses, since)
+                    self._save_if_due(interrupt)
+                    losses, since = [], time.monotonic()
+                rate = peak * rate_factor(self.recipe, progress.step, trainer.steps_per_epoch, trainer.steps)
+                losses.append(trainer.learn(batch, progress.step, rate))
+                progress.step += 1
+                advance(1)
+            self._book(losses, since)
+        return rate
+
+    def _book(self, losses: list[torch.Tensor], since: float) -> None:
+        if losses:
+            self.progress.loss_sum += self.group.total(torch.stack(losses).sum()).item()
+            self.progress.seconds += time.monotonic() - since
+        if not math.isfinite(self.progress.loss_sum):
+            raise _Diverged
+
+    def _save_if_due(self, interrupt: Event) -> None:
+        due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+        stop, save = self.group.total(torch.tensor([interrupt.is_set(), due], dtype=torch.int32)).tolist()
+        if stop or save:
+            self._require_finite()
+            self.group.from_leader(self._save_state)
+            self.saved_at = time.monotonic()
+        if stop:
+            raise KeyboardInterrupt
+
+    def _require_finite(self) -> None:
+        if self.group.total(torch.tensor(int(not self.trainer.is_finite()))):
+            raise _Diverged
+
+    def _end_epoch(self, rate: float) -> None:
+        progress, validation = self.progress, self.dataset.val
+        split = validation or self._some_training_images()
+        logits = self.trainer.logits(split)
+        self._require_finite()
+        if not logits.isfinite().all():
+            raise _Diverged
+        accuracy = (logits.argmax(1) == split.labels).sum().item() / len(split) if validation else None
+        number, loss = len(progress.history) + 1, progress.loss_sum / len(self.dataset.train)
+        # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
+        if chosen := accuracy is None or accuracy >= max(progress.accuracies, default=0):
+            self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
+            progress.chosen_epoch, progress.temperature = number, fit_temperature(logits, split.labels)
+        progress.history.append(Epoch(number, loss, accuracy, rate, round(progress.seconds, 3)))
+        progress.loss_sum = 0.0
+
+        def save() -> None:
+            # The state goes last. A kill before it repeats this epoch, and writes the same files again.
+            if chosen:
+                self._save_model()
+            write_history(self.folder, progress.history)
+            self._save_state()
+
+        self.group.from_leader(save)
+        self.saved_at = time.monotonic()
+        score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
+        console.notify(f"Epoch {number}/{self.recipe.epochs}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}")
+
+    def _some_training_images(self) -> Split:
+        train = self.dataset.train
+        every = slice(None, None, len(train) // _IMAGES_FOR_TEMPERATURE + 1)
+        return Split(train.images[every], train.labels[every], train.names[every])
+
+    def _save_state(self) -> None:
+        self.trainer.store(self.state)
+        self.state.write(self.folder / STATE_FILE)
+
+    def _save_model(self) -> None:
+        model, dataset = self.trainer.model, self.dataset
+        Classifier(model, dataset.classes, dataset.preprocessing, self.progress.temperature).save(self.folder / MODEL_FILE)
+
+    def _evaluate(self, split: Split | None) -> Evaluation | None:
+        if split is None or not self.state.best:
+            return None
+        return Evaluation.of(self.trainer.logits(split).argmax(1), split.labels, self.dataset.classes)
+
+    def _final_metrics(self, stopped: str) -> dict[str, Any]:
+        progress, trainer = self.progress, self.trainer
+        if self.state.best:
+            trainer.model.load_state_dict(self.state.best)
+        validation, test = self._evaluate(self.dataset.val), self._evaluate(self.dataset.test)
+        if seen := validation or test or self._evaluate(self._some_training_images()):
+            _warn_of_collapse(seen)
+        return {
+            "format": FORMAT,
+            "val_accuracy": validation and validation.accuracy,
+            "val_balanced_accuracy": validation and validation.balanced_accuracy,
+            "test_accuracy": test and test.accuracy,
+            "test_balanced_accuracy": test and test.balanced_accuracy,
+            "parameters": trainer.model.parameter_count(),
+            "epochs": len(progress.history),
+            "chosen_epoch": progress.chosen_epoch or None,
+            "stopped": stopped,
+            "train_seconds": round(progress.seconds, 3),
+            "images": {name: len(split) for name, split in self.dataset.splits.items()},
+            "backend": routing_backend(self.recipe, trainer.device),
+            "device": trainer.device.type,
+            "threads": torch.get_num_threads(),
+            "processes": self.group.size,
+        }
+
+    def _finish(self, metrics: dict[str, Any]) -> None:
+        if self.state.best:
+            self._save_model()
+        write_history(self.folder, self.progress.history)
+        write_json(self.folder / METRICS_FILE, metrics)
+
+
+def _warn_of_collapse(evaluation: Evaluation) -> None:
+    columns = zip(evaluation.classes, zip(*evaluation.confusion, strict=True), strict=True)
+    predicted = [name for name, column in columns if any(column)]
+    if len(predicted) == 1 and sum(map(any, evaluation.confusion)) > 1:
+        console.warn(
+            f"The model predicts {predicted[0]!r} for every image. "
+            "Try more --epochs, a lower --learning-rate, or --balance if some classes are rare."
+        )

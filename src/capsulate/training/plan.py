@@ -1,0 +1,118 @@
+"""From what a user asked for to data, a model and a recipe with every value settled. Nothing is written yet."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import nn
+
+from capsulate.data import Augmentation, DataOptions, Dataset, load_dataset
+from capsulate.inference import Classifier
+from capsulate.inference.model_file import read_model
+from capsulate.models import Model, Options, create_model, model_options
+from capsulate.models.base import too_small
+from capsulate.training.budget import require_room_for_weights
+from capsulate.training.devices import choose_device
+from capsulate.training.presets import compose, read_recipe, settings_of
+from capsulate.training.recipe import Recipe, names_in
+from capsulate.training.spelling import read_settings
+from capsulate.validation import require
+
+_SMALL_DATA = 5_000
+_IMAGES_TO_SEE = 25_000
+_AUTOMATIC_EPOCHS = 4, 100
+_IMAGES_FOR_STATISTICS = 2_000
+_PARTS_OF_THE_CLASSES = "head.", "decoder."
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    dataset: Dataset
+    model: Model
+
+
+def choose_recipe(
+    recipe: str | Path | None, changes: Mapping[str, Any], backbone: nn.Module | None = None
+) -> tuple[Recipe, Classifier | None]:
+    """The recipe that a name or file and these changes make, and the model that it starts from, if any."""
+    from_file, given = {} if recipe is None else read_recipe(recipe), read_settings(changes)
+    if backbone is not None:
+        require(given.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
+    if (source := (from_file | given).get("start_from")) is None:
+        return compose(from_file, given), None
+    start = Classifier(*read_model(Path(source), backbone))
+    absolute = {"start_from": str(Path(source).resolve())}
+    # A run's own recipe names its start, and already holds all that was taken from it or changed.
+    layers = (settings_of(start), from_file) if "start_from" in from_file else (from_file, settings_of(start))
+    return compose(*layers, given | absolute), start
+
+
+def augmentation_of(recipe: Recipe) -> Augmentation:
+    return Augmentation(recipe.rotate, recipe.scale, recipe.shift, recipe.flip)
+
+
+def options_of(recipe: Recipe) -> Options:
+    return model_options(recipe.model, recipe.given("Architecture"))
+
+
+def dataset_of(recipe: Recipe) -> Dataset:
+    least = options_of(recipe).smallest_side()
+    if recipe.size and 0 < min(recipe.size) < least:
+        raise too_small(recipe.size, least)
+    settings = {name: getattr(recipe, name) for name in names_in("Data")}
+    return load_dataset(settings.pop("data"), DataOptions(**settings, min_side=least))
+
+
+def make_plan(
+    recipe: Recipe, start: Classifier | None = None, backbone: nn.Module | None = None, dataset: Dataset | None = None
+) -> Plan:
+    """`dataset` saves loading the recipe's data again."""
+    augmentation_of(recipe), choose_device(recipe)  # they refuse bad values before the data is read
+    dataset = dataset or dataset_of(recipe)
+    require(
+        dataset.val is not None or not (recipe.plateau or recipe.patience),
+        "plateau and patience watch validation accuracy, and there is no validation split. Set them to 0.",
+    )
+    steps, images = dataset.preprocessing, dataset.train.images
+
+    def build() -> Model:
+        options = recipe.given("Architecture")
+        return create_model(recipe.model, steps.input_shape, len(dataset.classes), backbone=backbone, **options)
+
+    require_room_for_weights(build)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        model = build()
+    model.standardize.fit(steps.to_input(images[:: len(images) // _IMAGES_FOR_STATISTICS + 1]))
+    if start is not None:
+        _transfer(start, model, dataset.classes)
+
+    fewest, most = _AUTOMATIC_EPOCHS
+    settled = replace(
+        recipe,
+        **{name: None if value == () else value for name, value in asdict(model.options).items()},
+        data=dataset.source,
+        size=(steps.height, steps.width),
+        color="grey" if steps.channels == 1 else "rgb",
+        fit=steps.fit,
+        epochs=recipe.epochs or min(max(math.ceil(_IMAGES_TO_SEE / len(images)), fewest), most),
+        batch_size=recipe.batch_size or (32 if len(images) < _SMALL_DATA else 64),
+    )
+    return Plan(settled, dataset, model)
+
+
+def _transfer(start: Classifier, model: Model, classes: tuple[str, ...]) -> None:
+    """Take over every weight. With other classes, the class layer and the decoder start afresh."""
+    old, new = start.model.state_dict(), model.state_dict()
+    names = [name for name in new if classes == start.classes or not name.startswith(_PARTS_OF_THE_CLASSES)]
+    for name in names:
+        require(
+            name in old and old[name].shape == new[name].shape,
+            f"The model to start from has no {name} of shape {list(new[name].shape)}. "
+            "Fine-tuning keeps the architecture: leave out the options that change it.",
+        )
+    model.load_state_dict({name: old[name] for name in names}, strict=False)

@@ -1,0 +1,100 @@
+"""Putting a recipe together: the model's defaults, then a recipe file, then a model to fine-tune, then flags."""
+
+import tomllib
+from collections.abc import Mapping
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+
+from capsulate.errors import CapsulateError
+from capsulate.inference import Classifier
+from capsulate.models import model_type, option_names
+from capsulate.nn.routing import routing_for
+from capsulate.training.recipe import Recipe, names_in
+from capsulate.training.spelling import read_settings
+from capsulate.validation import require, unknown
+
+Settings = dict[str, Any]
+
+_SHIPPED = Path(__file__).with_name("recipes")
+_LARGEST_FILE = 1_000_000
+_OF_A_TRUNK = "trunk_widths", "trunk_strides", "trunk_depth", "windows", "strides"
+
+
+def shipped_recipes() -> list[str]:
+    return sorted(path.stem for path in _SHIPPED.glob("*.toml"))
+
+
+def read_recipe(name_or_file: str | Path) -> Settings:
+    path, name = Path(name_or_file), str(name_or_file).lower()
+    if name in shipped_recipes():
+        path = _SHIPPED / f"{name}.toml"
+    elif not path.is_file():
+        require(not path.suffix and len(path.parts) == 1, f"There is no recipe file {path}.")
+        raise unknown("recipe", str(name_or_file), shipped_recipes())
+    require(path.stat().st_size <= _LARGEST_FILE, f"{path} is over 1 MB, which no recipe is. Give a TOML file.")
+    try:
+        return read_settings(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+    except UnicodeDecodeError as error:
+        raise CapsulateError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
+    except (tomllib.TOMLDecodeError, RecursionError) as error:
+        raise CapsulateError(f'{path} is not valid TOML: {error}. Write lines such as model = "cnn".') from error
+    except CapsulateError as error:
+        raise CapsulateError(f"In {path}: {error}") from error
+
+
+def recipe_text(recipe: Recipe) -> str:
+    return tomli_w.dumps(recipe.given())
+
+
+def settings_of(classifier: Classifier) -> Settings:
+    """What a fine-tuning run takes over from its model."""
+    steps, options = classifier.preprocessing, asdict(classifier.model.options)
+    return {
+        "model": classifier.model.name,
+        **{name: value for name, value in options.items() if value not in (None, ())},
+        "size": (steps.height, steps.width),
+        "color": "grey" if steps.channels == 1 else "rgb",
+        "fit": steps.fit,
+    }
+
+
+def compose(*layers: Mapping[str, Any]) -> Recipe:
+    """Later layers win, all over the default recipe of the model that they end up with."""
+    model = next((layer["model"] for layer in reversed(layers) if "model" in layer), Recipe.model)
+    settings = read_recipe(f"default-{model_type(model).name}")
+    for layer in layers:
+        settings = {key: value for key, value in settings.items() if key not in _outdated(settings, layer)}
+        settings |= _for_model(model, layer)
+    # "212" arrives as one number, and means a digit for each layer.
+    iterations = settings.get("iterations", ())
+    if model == "matrix" and len(iterations) == 1 and len(settings.get("types", ())) != 1 and iterations[0] > 0:
+        settings["iterations"] = tuple(map(int, str(iterations[0])))
+    return Recipe(**settings)
+
+
+def _for_model(model: str, layer: Mapping[str, Any]) -> Settings:
+    """Of a layer that was written for another model, only what carries over."""
+    other = layer.get("model", model)
+    if other == model:
+        return dict(layer)
+    shared = option_names(model) if {model, other} == {"matrix", "cnn"} else ["standardize"]
+    dropped = {"model", *names_in("Architecture")}.difference(shared)
+    return {key: value for key, value in layer.items() if key not in dropped}
+
+
+def _outdated(settings: Settings, layer: Mapping[str, Any]) -> set[str]:
+    """The settings that belonged to a trunk, a variant or a loss which `layer` replaces."""
+    outdated: set[str] = set()
+    if layer.get("trunk", settings.get("trunk")) != settings.get("trunk"):
+        outdated.update(_OF_A_TRUNK)
+    if "variant" in layer or "routing" in layer:
+        variant = layer.get("variant", settings.get("variant", "normalized"))
+        same = variant == settings.get("variant")
+        loss = routing_for(variant, layer.get("routing", settings.get("routing") if same else None)).loss
+        outdated.add("label_smoothing" if loss == "spread" else "spread_margins")
+        if not same:
+            outdated.add("routing")
+    return outdated

@@ -1,0 +1,112 @@
+"""The run folder. See docs/formats.md."""
+
+import csv
+import os
+import re
+import shutil
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from capsulate.errors import CapsulateError
+from capsulate.files import csv_text, locked, read_json, write_atomically
+from capsulate.inference.model_file import MODEL_FILE
+from capsulate.training.presets import read_recipe
+from capsulate.training.recipe import Recipe
+from capsulate.training.state import Epoch
+from capsulate.validation import require
+
+RECIPE_FILE, STATE_FILE = "recipe.toml", "state.safetensors"
+HISTORY_FILE, METRICS_FILE, VALIDATION_FILE = "history.csv", "metrics.json", "validation.csv"
+RUNS = Path("runs")
+
+
+@dataclass(frozen=True)
+class Run:
+    """A run's folder, read afresh at each question. `capsulate.load` takes it as it takes a path."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path))
+        require(self.path.is_dir(), f"There is no run folder {self.path}.")
+        require((self.path / RECIPE_FILE).is_file(), f"{self.path} is not a run folder: it has no {RECIPE_FILE}.")
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    @property
+    def recipe(self) -> Recipe:
+        return Recipe(**read_recipe(self.path / RECIPE_FILE))
+
+    @property
+    def finished(self) -> bool:
+        return (self.path / METRICS_FILE).exists()
+
+    @property
+    def has_model(self) -> bool:
+        return (self.path / MODEL_FILE).exists()
+
+    @property
+    def metrics(self) -> dict[str, Any]:
+        require(self.finished, f"{self.path} has not finished. Go on with `capsulate resume`.")
+        return read_json(self.path / METRICS_FILE)
+
+    @property
+    def history(self) -> list[Epoch]:
+        if not (path := self.path / HISTORY_FILE).exists():
+            return []
+        try:
+            return [
+                Epoch(
+                    int(row["epoch"]),
+                    float(row["train_loss"]),
+                    float(row["val_accuracy"]) if row["val_accuracy"] else None,
+                    float(row["learning_rate"]),
+                    float(row["seconds"]),
+                )
+                for row in csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines())
+            ]
+        except (KeyError, TypeError, ValueError) as error:
+            raise CapsulateError(f"{path} is not as training wrote it ({error}). Restore it.") from error
+
+
+def write_history(folder: Path, history: list[Epoch]) -> None:
+    write_atomically(folder / HISTORY_FILE, csv_text([Epoch._fields, *history]))
+
+
+def require_unused(folder: Path) -> None:
+    if (folder / RECIPE_FILE).exists():
+        raise CapsulateError(f"{folder} already holds a run. Go on with `capsulate resume`, or choose another --out.")
+    require(
+        not folder.exists() or (folder.is_dir() and all(path.name.startswith(".") for path in folder.iterdir())),
+        f"{folder} exists and is not an empty folder. Choose another --out.",
+    )
+
+
+def create_run(out: Path | None, name: str, fill: Callable[[Path], None]) -> Run:
+    """A new folder, `out` or runs/<n>-<name>, that appears with all that `fill` writes or not at all."""
+    if out is not None and out.exists():
+        with locked(out):
+            require_unused(out)
+            fill(out)
+        return Run(out)
+    parent = RUNS if out is None else out.parent
+    staging = parent / f".new-run-{os.urandom(6).hex()}"
+    try:
+        staging.mkdir(parents=True)
+        fill(staging)
+        while True:
+            numbers = [int(match[0]) for path in parent.iterdir() if (match := re.match(r"[0-9]+(?=-)", path.name))]
+            folder = out or parent / f"{max(numbers, default=0) + 1}-{name}"
+            try:
+                return Run(staging.rename(folder))
+            except OSError:
+                if out is not None or not folder.exists():  # else another run has just taken this number
+                    require_unused(folder)
+                    raise
+    except OSError as error:
+        raise CapsulateError(f"Cannot make a run in {parent}: {error.strerror}. Choose another --out.") from error
+    finally:
+        shutil.rmtree(staging, ignore_errors=True)

@@ -1,0 +1,59 @@
+"""Settings as people type them, in a flag or a file, brought to the types of `Recipe`."""
+
+import os
+import re
+from collections.abc import Mapping
+from contextlib import suppress
+from types import UnionType
+from typing import Any, get_args, get_origin, get_type_hints
+
+from capsulate.training.recipe import Recipe
+from capsulate.validation import conform, require, unknown
+
+_TYPES = get_type_hints(Recipe)
+_SYNONYMS = {"from": "start_from", "lr": "learning_rate", "batch": "batch_size", "colour": "color"}
+_NAMES_IN_ANY_CASE = "model", "variant", "trunk", "standardize", "decoder", "device"
+
+
+def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
+    """Checked values under the fields' own names. None counts as not given."""
+    settings: dict[str, Any] = {}
+    for key, value in values.items():
+        name = re.sub(r"[- ]", "_", key.strip().lower())
+        name = _SYNONYMS.get(name, name)
+        if name not in _TYPES:
+            raise unknown("recipe key", key, _TYPES)
+        require(name not in settings, f"{name} is given twice. Keep one.")
+        if value is not None:
+            settings[name] = _read(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
+    return settings
+
+
+def _read(name: str, value: Any) -> Any:
+    annotation = _TYPES[name]
+    kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
+    kind = get_origin(kind) or kind
+    if isinstance(value, str):
+        if kind is tuple:
+            value = [_scalar(item) for item in re.split(r"\s*[,;x×\s]\s*", value.strip("[]() ").lower())]
+        elif kind is dict:
+            pairs = [pair.partition("=") for pair in value.split(",")]
+            require(all(equals for _, equals, _ in pairs), f"{name} takes field=value, not {value!r}.")
+            value = {key.strip(): _scalar(item) for key, _, item in pairs}
+        elif kind in (int, float, bool):
+            value = _scalar(value)
+        elif name in _NAMES_IN_ANY_CASE:
+            value = value.strip().lower()
+        elif name == "color":
+            value = value.lower().replace("gray", "grey")
+    if name == "size":
+        value = value if isinstance(value, list | tuple) else [value]
+        value = value * 2 if len(value) == 1 else value
+    return conform(name, value, annotation)
+
+
+def _scalar(text: str) -> Any:
+    for number in int, float:
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.strip().lower(), text.strip())

@@ -1,0 +1,67 @@
+"""All that a run needs to go on. It is one file, so a kill leaves either the old state or the new."""
+
+from dataclasses import asdict, dataclass, field
+from pathlib import Path
+from typing import NamedTuple, Self
+
+from torch import Tensor
+
+from capsulate.errors import CapsulateError
+from capsulate.inference.tensor_file import read_tensors, write_tensors
+
+FORMAT = 1
+_PARTS = "weights", "best", "optimizer"
+
+
+class Epoch(NamedTuple):
+    """A row of history.csv."""
+
+    epoch: int  # from 1
+    train_loss: float
+    val_accuracy: float | None
+    learning_rate: float  # of its last step
+    seconds: float  # of training so far, without validation and saving
+
+
+@dataclass
+class Progress:
+    """Batches and augmentation are drawn from the seed and the step, so there is no generator to save."""
+
+    fingerprint: str  # of the data
+    threads: int  # sums are split by thread, so the same bits need the same count
+    step: int = 0
+    seconds: float = 0.0
+    loss_sum: float = 0.0  # over the images of this epoch so far
+    history: list[Epoch] = field(default_factory=list)
+    chosen_epoch: int = 0
+    temperature: float = 1.0
+
+    @property
+    def accuracies(self) -> list[float]:
+        return [epoch.val_accuracy for epoch in self.history if epoch.val_accuracy is not None]
+
+
+@dataclass
+class State:
+    progress: Progress
+    weights: dict[str, Tensor]
+    best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the chosen epoch
+    optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "<moment>/<parameter>"
+
+    def write(self, path: Path) -> None:
+        tensors = {f"{part}/{name}": tensor for part in _PARTS for name, tensor in getattr(self, part).items()}
+        write_tensors(path, "state", {"format": FORMAT, "progress": asdict(self.progress)}, tensors)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        description, tensors = read_tensors(path, "state", FORMAT)
+        parts: dict[str, dict[str, Tensor]] = {part: {} for part in _PARTS}
+        try:
+            progress = Progress(**description["progress"])
+            progress.history = [Epoch(*row) for row in description["progress"]["history"]]
+            for key, tensor in tensors.items():
+                part, _, name = key.partition("/")
+                parts[part][name] = tensor
+        except (KeyError, TypeError) as error:
+            raise CapsulateError(f"{path} is damaged ({error}). Copy it again from its source.") from error
+        return cls(progress, **parts)
