@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsulate.memory import require_memory
-from capsulate.ops import dynamic_routing, squash
+from capsulate.ops import convolve, dynamic_routing, squash
 from capsulate.validation import require
 
 
@@ -30,7 +30,7 @@ class VectorPrimaryCapsules(nn.Conv2d):
 
     def convolve(self, features: Tensor) -> Tensor:
         """[N, types * size, Y, X], before the squash."""
-        return super().forward(features)
+        return convolve(features, self.weight, self.bias, self.stride[0])
 
     def group(self, convolved: Tensor) -> Tensor:
         return squash(convolved.permute(0, 2, 3, 1).unflatten(-1, (self.types, self.size)).flatten(1, 3))

@@ -5,6 +5,7 @@ import os
 import torch
 
 from capsulate.ops.backend import Backend, backend_for, observe_assignments, use_backend
+from capsulate.ops.convolution import convolve
 from capsulate.ops.dynamic_routing import dynamic_routing
 from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
 from capsulate.ops.vectors import length, squash
@@ -17,6 +18,7 @@ __all__ = [
     "Window",
     "backend_for",
     "cast_votes",
+    "convolve",
     "dynamic_routing",
     "length",
     "observe_assignments",
