@@ -8,58 +8,42 @@ import ctypes
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import cache
-from itertools import pairwise
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-_Task = ctypes.CFUNCTYPE(None, ctypes.c_void_p)
+from capsulate.ops.heap import keep_freed_memory
 
 
 @cache
-def _openmp_parallel() -> Callable[..., None] | None:
-    start = getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
-    if start is not None:
-        start.argtypes, start.restype = (_Task, ctypes.c_void_p, ctypes.c_uint, ctypes.c_uint), None
-    return start
+def _openmp_parallel() -> int:
+    """The address of the function that runs a task on every thread, or 0."""
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
 
 
 def flat(*tensors: Tensor) -> tuple[NDArray[np.float32], ...]:
     """Contiguous tensors as the one-dimensional arrays that a kernel takes, over the same memory."""
-    return tuple(tensor.detach().numpy().reshape(-1) for tensor in tensors)
+    return tuple([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
-def shares(count: int) -> list[tuple[int, int]]:
-    """Even (start, stop) ranges, one per thread. They depend on nothing else, so results repeat to the bit."""
-    threads = max(1, min(count, torch.get_num_threads()))
-    return list(pairwise(count * thread // threads for thread in range(threads + 1)))
+def share_count(items: int) -> int:
+    """Into how many even shares work is split. That depends on nothing else, so results repeat to the bit."""
+    return max(1, min(items, torch.get_num_threads()))
 
 
-def run_shares(ranges: list[tuple[int, int]], work: Callable[[int, int, int], None]) -> None:
-    """Call work(share, start, stop) for each of `ranges`, in parallel."""
-    waiting = [(share, start, stop) for share, (start, stop) in enumerate(ranges)]
-    if len(waiting) == 1:
-        return work(*waiting[0])
-    parallel = _openmp_parallel()
-    if parallel is None:
-        with ThreadPoolExecutor(len(waiting)) as pool:
-            for job in [pool.submit(work, *share) for share in waiting]:
-                job.result()
-        return None
-
-    queue, errors = iter(waiting), []
-
-    def drain(_: object) -> None:
-        try:
-            for share in queue:
-                work(*share)
-        except BaseException as error:  # ctypes would swallow it, Ctrl-C included
-            errors.append(error)
-
+def launch(kernel: Callable[..., bool], items: int, *arguments: object) -> None:
+    """Call kernel(share, start, stop, *arguments) for each share of range(items), in parallel."""
+    keep_freed_memory()
+    shares = share_count(items)
+    parallel = _openmp_parallel() if shares > 1 else 0
     # Asking for fewer threads than PyTorch does would make OpenMP end the others and start them again.
-    parallel(_Task(drain), None, torch.get_num_threads(), 0)
-    if errors:
-        raise errors[0]
-    return drain(None)
+    job = np.zeros(1, np.int64), shares, items, parallel, torch.get_num_threads(), arguments
+    if parallel or shares == 1:
+        finished = kernel(*job)
+    else:
+        with ThreadPoolExecutor(shares) as pool:
+            finished = all(pool.map(lambda _: kernel(*job), range(shares)))
+    if not finished:
+        raise MemoryError("A routing kernel could not allocate its working memory.")

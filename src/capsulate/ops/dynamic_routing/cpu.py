@@ -6,7 +6,7 @@ from torch.nn import functional as F
 
 from capsulate.ops.dynamic_routing import cpu_kernels
 from capsulate.ops.simd.packs import LANES
-from capsulate.ops.threads import flat, run_shares, shares
+from capsulate.ops.threads import flat, launch, share_count
 
 
 def _to_lanes(tensor: Tensor) -> Tensor:
@@ -15,8 +15,8 @@ def _to_lanes(tensor: Tensor) -> Tensor:
     return padded.view(len(padded) // LANES, LANES, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
 
 
-def _parts(threads: int, poses: Tensor, weight: Tensor) -> Tensor:
-    return poses.new_zeros(threads, -(-len(poses) // LANES), *weight.shape[1:3], LANES)
+def _parts(poses: Tensor, weight: Tensor) -> Tensor:
+    return poses.new_zeros(share_count(len(weight)), -(-len(poses) // LANES), *weight.shape[1:3], LANES)
 
 
 def _sum_from_lanes(parts: Tensor, images: int) -> Tensor:
@@ -29,18 +29,15 @@ def _arguments(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> tuple[ob
 
 
 def forward(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> Tensor:
-    ranges, arguments = shares(len(weight)), _arguments(poses, weight, agreed)
-    totals = _parts(len(ranges), poses, weight)
-    results = flat(*totals)
-    run_shares(ranges, lambda share, *span: cpu_kernels.forward(*span, *arguments, results[share]))
+    totals = _parts(poses, weight)
+    launch(cpu_kernels.forward, len(weight), *_arguments(poses, weight, agreed), *flat(totals))
     return _sum_from_lanes(totals, len(poses))
 
 
 def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Tensor) -> list[Tensor]:
     if agreed is None:
         gradient = gradient / weight.shape[1]
-    ranges, arguments = shares(len(weight)), (*_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)))
-    gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(len(ranges), poses, weight)
-    results = [flat(*gradients, part) for part in of_agreed]
-    run_shares(ranges, lambda share, *span: cpu_kernels.backward(*span, *arguments, results[share]))
+    gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(poses, weight)
+    arguments = *_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)), flat(*gradients, of_agreed)
+    launch(cpu_kernels.backward, len(weight), *arguments)
     return gradients if agreed is None else [*gradients, _sum_from_lanes(of_agreed, len(poses))]

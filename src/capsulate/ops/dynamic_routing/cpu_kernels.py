@@ -8,7 +8,7 @@ lanes, [groups of eight images, parents * D]. A thread takes children start to s
 import numpy as np
 
 from capsulate.ops.simd.compiler import inline, kernel
-from capsulate.ops.simd.grids import lanes_below, numbers, scratch, span, vectors
+from capsulate.ops.simd.grids import lanes_below, numbers, release, scratch, span, vectors
 from capsulate.ops.simd.packs import LANES, exp, fold, maximum, sum_each, transpose, zeros
 
 GROUPS = 16  # in a tile
@@ -65,8 +65,8 @@ def add_scaled(target, scales, values, parents, size):
 
 
 @kernel("dynamic routing")
-def forward(start, stop, sizes, routed, poses, weight, agreed, totals):
-    """Add these children's part to `totals`."""
+def forward(share, start, stop, sizes, routed, poses, weight, agreed, totals):
+    """Add these children's part to row `share` of `totals`."""
     images, children, parents, size = sizes
     entries, groups = parents * size, -(-images // LANES)
     owner = [np.empty(0, np.float32)]
@@ -81,8 +81,8 @@ def forward(start, stop, sizes, routed, poses, weight, agreed, totals):
                 if routed:
                     dot(votes, vectors(agreed, (entries,))[group], parents, size, assignments)
                     softmax(assignments, parents)
-                add_scaled(vectors(totals, (entries,))[group], assignments, votes, parents, size)
-    owner.clear()
+                add_scaled(vectors(totals, (groups, entries))[share, group], assignments, votes, parents, size)
+    release(owner)
 
 
 @inline
@@ -107,7 +107,7 @@ def differentiate_votes(target, assignments, gradient, pulls, agreed, parents, s
 
 
 @kernel("the gradient of dynamic routing")
-def backward(start, stop, sizes, routed, poses, weight, agreed, total_gradient, gradients):
+def backward(share, start, stop, sizes, routed, poses, weight, agreed, total_gradient, gradients):
     """Write the gradients of these children's poses and weights, and add their part to that of `agreed`.
 
     In the first iteration `total_gradient` comes divided by the parents, and so is the gradient of every vote.
@@ -137,7 +137,9 @@ def backward(start, stop, sizes, routed, poses, weight, agreed, total_gradient, 
                     dot(votes, of_totals[slot], parents, size, pulls)
                     softmax(assignments, parents)
                     differentiate_softmax(pulls, assignments, parents)
-                    add_scaled(vectors(gradients[2], (entries,))[tile + slot], pulls, votes, parents, size)
+                    add_scaled(
+                        vectors(gradients[2], (groups, entries))[share, tile + slot], pulls, votes, parents, size
+                    )
                     differentiate_votes(of_votes[slot], assignments, of_totals[slot], pulls, earlier, parents, size)
                 of_pose = zeros(8)
                 for entry in range(entries):
@@ -149,4 +151,4 @@ def backward(start, stop, sizes, routed, poses, weight, agreed, total_gradient, 
                 for slot in range(count):
                     by_lane += of_votes[slot, entry] * pose[slot, span(0, 8)]
                 of_weight[entry] = sum_each(by_lane) + (of_weight[entry] if tile else zeros(1))
-    owner.clear()
+    release(owner)

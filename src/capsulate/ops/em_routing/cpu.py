@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsulate.ops.em_routing import cpu_kernels
 from capsulate.ops.em_routing.step import Gaussians, Moments, Window
-from capsulate.ops.threads import flat, run_shares, shares
+from capsulate.ops.threads import flat, launch, share_count
 
 _UNUSED = flat(*torch.empty(3, 0, dtype=torch.float32, device="cpu"))
 
@@ -43,11 +43,7 @@ def forward(
     shape = len(poses), rows, columns, weight.shape[1]
     moments = Moments(poses.new_empty(shape), poses.new_empty(*shape, 16), poses.new_empty(*shape, 16))
     arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments)
-    together = rows * columns if across else 1
-    run_shares(
-        shares(len(poses) * rows * columns // together),
-        lambda _, start, stop: cpu_kernels.forward(start * together, stop * together, *arguments),
-    )
+    launch(cpu_kernels.forward, len(poses) * (1 if across else rows * columns), *arguments)
     return moments
 
 
@@ -61,12 +57,10 @@ def backward(
     moments: Moments,
     gradients: Moments,
 ) -> list[Tensor]:
-    ranges = shares(len(poses))
     of_children = torch.empty_like(poses), torch.empty_like(activations)
-    of_weight = weight.new_empty(len(ranges), *weight.shape)
+    of_weight = weight.new_empty(share_count(len(poses)), *weight.shape)
     of_parents = [torch.empty_like(tensor) for tensor in parents or ()]
     arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments), flat(*gradients)
-    results = [flat(*of_children, part) for part in of_weight]
     gaussians = flat(of_parents[2], *of_parents[:2]) if parents else _UNUSED
-    run_shares(ranges, lambda share, *span: cpu_kernels.backward(*span, *arguments, results[share], gaussians))
+    launch(cpu_kernels.backward, len(poses), *arguments, flat(*of_children, of_weight), gaussians)
     return [*of_children, of_weight.sum(0), *of_parents]

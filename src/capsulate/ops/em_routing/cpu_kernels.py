@@ -11,7 +11,7 @@ from capsulate.ops.em_routing import cpu_tile as work
 from capsulate.ops.em_routing.cpu_tile import LOWEST, TILE, Parents, Slopes, Sums, new_tile, per_parent
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline, kernel
-from capsulate.ops.simd.grids import lanes_below, numbers, scratch, span, vectors
+from capsulate.ops.simd.grids import lanes_below, numbers, release, scratch, span, vectors
 from capsulate.ops.simd.packs import LANES, exp, fold, maximum, transpose
 
 Layer = namedtuple(
@@ -150,14 +150,14 @@ def assign(layer, tile, table, window, first, count):
 
 
 @kernel("EM routing")
-def forward(start, stop, sizes, table, inputs, gaussians, moments):
-    """Write `moments` for windows start to stop, counted through the batch; whole images if across positions."""
+def forward(share, start, stop, sizes, table, inputs, gaussians, moments):
+    """Write `moments` for windows start to stop, counted through the batch; for those images if across positions."""
     owner = [np.empty(0, np.float32)]
     tile, layer = prepare(owner, sizes, inputs)
     parents, sums = Parents(*per_parent(owner, tile.blocks)), Sums(*per_parent(owner, tile.blocks))
     windows, types = len(table), layer.parent_types
     together = windows if layer.across_positions else 1
-    for group in range(start, stop, together):
+    for group in range(start * together, stop * together, together):
         if layer.across_positions:
             forget_rivals(layer)
         for final in range(0 if layer.across_positions else 1, 2):
@@ -176,7 +176,7 @@ def forward(start, stop, sizes, table, inputs, gaussians, moments):
                 if final:
                     divide_by_mass(sums, tile.blocks)
                     write_and_clear(sums, moments, index, types)
-    owner.clear()
+    release(owner)
 
 
 @inline
@@ -198,9 +198,9 @@ def find_slopes(slopes, moments, blocks):
         share = 1.0 / (moments.mass[block] + MASS_EPSILON)
         for row in range(4):
             entries = span(4 * row, 4)
-            quadratic = slopes.quadratic[block, entries] * share
+            quadratic = slopes.curvature[block, entries] * share
             through_variance = quadratic * moments.mean[block, entries] * (2 * MASS_EPSILON)
-            slopes.quadratic[block, entries] = quadratic
+            slopes.curvature[block, entries] = 2.0 * quadratic
             slopes.linear[block, entries] = (slopes.linear[block, entries] - through_variance) * share
             slopes.constant[block] -= fold(quadratic * moments.scatter[block, entries])
 
@@ -215,14 +215,16 @@ def differentiate_parents(sums, parents, blocks):
 
 
 @kernel("the gradient of EM routing")
-def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradients, gradients, gaussian_gradients):
-    """Write the gradients for images start to stop. That of the weight is their part of the sum."""
+def backward(
+    share, start, stop, sizes, table, inputs, gaussians, outputs, output_gradients, gradients, gaussian_gradients
+):
+    """Write the gradients for images start to stop. That of the weight is their part of the sum, in row `share`."""
     owner = [np.empty(0, np.float32)]
     tile, layer = prepare(owner, sizes, inputs)
     windows, types, blocks = len(table), layer.parent_types, tile.blocks
     parents, sums = Parents(*per_parent(owner, blocks)), Sums(*per_parent(owner, blocks))
     moments, slopes = Sums(*per_parent(owner, blocks)), Slopes(*per_parent(owner, blocks))
-    weight_gradient = scratch(owner, blocks, (layer.matrices + TILE, 16))
+    weight_gradient, even = scratch(owner, blocks, (layer.matrices + TILE, 16)), np.float32(1 / types)
     for image in range(start, stop):
         pose_gradient = vectors(gradients[0], (layer.children, 2))[image]
         activation_gradient = numbers(gradients[1], (layer.children,))[image]
@@ -241,10 +243,7 @@ def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradi
                 for first in range(0, table.shape[1], TILE):
                     count = cast_tile(layer, tile, parents, image, table, window, first)
                     for block in range(blocks):
-                        if layer.routed:
-                            work.pull(tile, moments.mean, slopes, block)
-                        else:
-                            work.differentiate_even_votes(tile, moments.mean, slopes, block, 1 / types)
+                        work.pull(tile, moments.mean, slopes, block, not layer.routed)
                     if final:
                         assign(layer, tile, table, window, first, count)
                     work.expect(tile)
@@ -257,23 +256,26 @@ def backward(start, stop, sizes, table, inputs, gaussians, outputs, output_gradi
                         if layer.across_positions:
                             tile.expected[slot] = layer.rivals[child, 2] / layer.rivals[child, 1]
                     matrix = first % layer.matrices
+                    if not layer.routed:
+                        work.weigh_poses(tile, even)
                     for block in range(blocks):
                         if layer.routed:
                             work.differentiate_routed_votes(tile, moments.mean, slopes, block, parents, sums)
                         work.differentiate_weight(tile, block, vectors(weight_gradient[block, matrix], (16,)))
                     for slot in range(count):
                         child = table[window, first + slot]
-                        work.differentiate_pose(tile, layer.weight[:, matrix + slot], slot, pose_gradient[child])
+                        scale = np.float32(1 if layer.routed else layer.activations[image, child] * even)
+                        work.differentiate_pose(tile, layer.weight[:, matrix + slot], slot, scale, pose_gradient[child])
                 if final and layer.routed:
                     differentiate_parents(sums, parents, blocks)
                     write_and_clear(sums, gaussian_gradients, index, types)
 
     for matrix in range(layer.matrices + TILE - 1, -1, -1):
         if matrix < layer.matrices:
-            from_lanes(weight_gradient[:, matrix], gradients[2], matrix, types)
+            from_lanes(weight_gradient[:, matrix], gradients[2], share * layer.matrices + matrix, types)
         else:
             for block in range(blocks):
                 weight_gradient[block, matrix % layer.matrices, span(0, 16)] += weight_gradient[
                     block, matrix, span(0, 16)
                 ]
-    owner.clear()
+    release(owner)

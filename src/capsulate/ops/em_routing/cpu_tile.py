@@ -30,7 +30,7 @@ Tile = namedtuple(
 # Each of these has [blocks] and twice [blocks, 16].
 Parents = namedtuple("Parents", ["bias", "mean", "precision"])
 Sums = namedtuple("Sums", ["mass", "mean", "scatter"])
-Slopes = namedtuple("Slopes", ["constant", "linear", "quadratic"])  # the loss per unit of weight, in vote − mean
+Slopes = namedtuple("Slopes", ["constant", "linear", "curvature"])  # of the loss per unit of weight, in vote − mean
 
 
 @inline
@@ -131,15 +131,17 @@ def accumulate(tile, sums, block):
 
 
 @inline
-def pull(tile, mean, slopes, block):
-    """The gradient of each weight, assignment × activation."""
+def pull(tile, mean, slopes, block, replace_votes):
+    """The gradient of each weight, assignment × activation. Each vote may become its gradient per unit of weight."""
     for first in range(0, TILE, 4):
-        children = span(first, 4)
-        gradient = zeros(4) + slopes.constant[block]
+        children, rise = span(first, 4), zeros(4)
         for entry in range(16):
-            offset = tile.votes[block, children, entry] - mean[block, entry]
-            gradient += offset * (slopes.linear[block, entry] + slopes.quadratic[block, entry] * offset)
-        tile.pulls[block, children] = gradient
+            offset, linear = tile.votes[block, children, entry] - mean[block, entry], slopes.linear[block, entry]
+            slope = linear + slopes.curvature[block, entry] * offset
+            rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
+            if replace_votes:
+                tile.votes[block, children, entry] = slope
+        tile.pulls[block, children] = slopes.constant[block] + 0.5 * rise
 
 
 @inline
@@ -152,17 +154,10 @@ def expect(tile):
 
 
 @inline
-def differentiate_even_votes(tile, mean, slopes, block, assignment):
-    """`pull`, and in the same pass replace the votes by their gradients, where every assignment is the same."""
-    for first in range(0, TILE, 4):
-        children = span(first, 4)
-        weights, gradient = tile.activations[children] * assignment, zeros(4) + slopes.constant[block]
-        for entry in range(16):
-            offset, quadratic = tile.votes[block, children, entry] - mean[block, entry], slopes.quadratic[block, entry]
-            secant = slopes.linear[block, entry] + quadratic * offset
-            gradient += offset * secant
-            tile.votes[block, children, entry] = weights * (secant + quadratic * offset)
-        tile.pulls[block, children] = gradient
+def weigh_poses(tile, assignment):
+    """Where all of a child's votes have one weight, its pose can carry that into `differentiate_weight`."""
+    for child in range(TILE):
+        tile.poses[child, span(0, 2)] *= assignment * tile.activations[child]
 
 
 @inline
@@ -176,7 +171,7 @@ def differentiate_routed_votes(tile, mean, slopes, block, parents, sums):
         sums.mass[block] += fold(logit_gradients[children])
     for entry in range(16):
         centre, prior, precision = mean[block, entry], parents.mean[block, entry], parents.precision[block, entry]
-        linear, quadratic = slopes.linear[block, entry], 2.0 * slopes.quadratic[block, entry]
+        linear, curvature = slopes.linear[block, entry], slopes.curvature[block, entry]
         first_moment, second_moment = sums.mean[block, entry], sums.scatter[block, entry]
         for child in range(TILE):
             value = votes[child, entry]
@@ -184,7 +179,7 @@ def differentiate_routed_votes(tile, mean, slopes, block, parents, sums):
             pushed = logit_gradients[child] * offset
             first_moment += pushed
             second_moment += pushed * offset
-            votes[child, entry] = weights[child] * (linear + quadratic * (value - centre)) - precision * pushed
+            votes[child, entry] = weights[child] * (linear + curvature * (value - centre)) - precision * pushed
         sums.mean[block, entry], sums.scatter[block, entry] = first_moment, second_moment
 
 
@@ -201,12 +196,12 @@ def differentiate_weight(tile, block, gradient):
 
 
 @inline
-def differentiate_pose(tile, weight, child, gradient):
-    """gradient [2] += vote gradient @ weightᵀ, over all parents, for weight [blocks, 4, 4]."""
+def differentiate_pose(tile, weight, child, scale, gradient):
+    """gradient [2] += scale × vote gradient @ weightᵀ, over all parents, for weight [blocks, 4, 4]."""
     for half in range(2):
         total = zeros(8)
         for block in range(tile.blocks):
             votes, matrix = vectors(tile.votes[block, child], (4,)), vectors(weight[block], (4,))
             for column in range(4):
                 total += outer(votes[span(2 * half, 2), column], matrix[span(0, 4), column])
-        gradient[half] += sum_each(total)
+        gradient[half] += scale * sum_each(total)

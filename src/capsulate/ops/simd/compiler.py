@@ -2,11 +2,13 @@
 
 import hashlib
 from pathlib import Path
+from types import FunctionType
 
 from numba import njit
 from numba.core import event
 
 from capsulate.console import notify
+from capsulate.ops.simd.team import on_team
 
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
@@ -23,15 +25,22 @@ class _Announcer(event.Listener):
         pass
 
 
+def _enter(counter, shares, items, parallel, threads, arguments):
+    return run(counter, shares, items, parallel, threads, arguments)  # noqa: F821
+
+
 def kernel(description):
-    """Compile a function that Python calls, and that runs without the GIL."""
+    """Compile function(share, start, stop, *arguments) for `threads.launch`."""
 
     def decorate(function):
-        # Numba's cache watches only the kernel's own file, but is filed under its name: put what it inlines there.
+        # `run` is a global of its own copy of `_enter`, because Numba's cache never finds a closure over it.
+        run = on_team(njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
+        entry = FunctionType(_enter.__code__, {"__name__": __name__, "run": run})
+        # That cache watches only this file, but is filed under the function's name: put the other sources there.
         sources = [*Path(__file__).parent.glob("*.py"), *Path(function.__code__.co_filename).parent.glob("cpu_*.py")]
         digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
-        function.__qualname__ += f"_{digest.hexdigest()[:12]}"
-        compiled = njit(nogil=True, error_model="numpy", no_cfunc_wrapper=True, cache=True)(function)
+        entry.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:12]}"
+        compiled = njit(nogil=True, no_cfunc_wrapper=True, cache=True)(entry)
         event.register("numba:compile", _Announcer(compiled, description))
         return compiled
 

@@ -89,12 +89,18 @@ numbers, vectors = _viewer(of_vectors=False), _viewer(of_vectors=True)
 
 @inline
 def scratch(owner, length, inner_shape=()):
-    """A grid of zero vectors, which lasts as long as the list `owner` is in use."""
+    """A grid of zero vectors, which lasts until the list `owner` is released."""
     size = length * LANES
     for axis in (1, *inner_shape):
         size *= axis
     owner.append(np.zeros(size, np.float32))
     return vectors(owner[-1], inner_shape)
+
+
+@inline
+def release(owner):
+    while len(owner):
+        owner.pop()  # Numba's `clear` would leak the arrays
 
 
 def _indices(index):
