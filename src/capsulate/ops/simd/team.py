@@ -10,7 +10,7 @@ _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [ir.PointerType(_TASK), cgutils.
 
 
 def _define_task(context, module, compiled, job_type):
-    """A C function that takes shares of a job until none is left. The job is (counter, shares, items, arguments, ok)."""
+    """A C function that takes shares until none is left, of a job (counter, shares, items, arguments, succeeded)."""
     task = ir.Function(module, _TASK, module.get_unique_name("take_shares"))
     task.linkage = "internal"
     builder = ir.IRBuilder(task.append_basic_block())

@@ -1,0 +1,184 @@
+"""Timing the kernel beside the reference, plain and under torch.compile, in one run."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from importlib.util import find_spec
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from capsulate.console import notify
+from capsulate.errors import CapsulateError
+from capsulate.memory import machine_memory, require_memory
+from capsulate.models import Model, create_model, model_type
+from capsulate.models.vector import SingleHeadModel
+from capsulate.ops import Backend, use_backend
+from capsulate.study.benchmark_meters import best_seconds, describe_machine, matmul_gflops, peak_bytes
+from capsulate.training.budget import step_memory
+from capsulate.training.devices import find_device
+from capsulate.validation import conform, require
+
+MODELS = ("matrix", "residual-capsnet", "capsnet", "dcnet", "dcnet++")
+COMPILED = "compiled reference"
+
+_REMEDY = "Use a smaller batch or size, or fewer classes."
+
+
+@dataclass(frozen=True)
+class Timing:
+    """One forward and backward pass. Where it could not run, `seconds` is None and `note` says why."""
+
+    model: str
+    work: str  # "step", or "routing" alone
+    backend: str
+    images: int
+    size: tuple[int, int]
+    classes: int
+    seconds: float | None = None
+    peak_bytes: int | None = None  # of tensors, gradients included, beyond the weights and the input
+    note: str = ""
+
+
+@dataclass(frozen=True)
+class Benchmark:
+    machine: str
+    matmul_gflops: float
+    timings: tuple[Timing, ...]
+
+    def rows(self) -> list[list[str]]:
+        """A table with its header first. Three columns of text come before the numbers."""
+        rows = [["model", "work", "backend", "ms", "images/s", "× kernel's time", "peak MB", "note"]]
+        kernel = {(each.model, each.work): each.seconds for each in self.timings if "reference" not in each.backend}
+        for each in self.timings:
+            figures = [""] * 4
+            if each.seconds is not None:
+                fastest = kernel.get((each.model, each.work))
+                figures = [
+                    f"{1e3 * each.seconds:,.1f}",
+                    f"{each.images / each.seconds:,.0f}",
+                    f"{each.seconds / fastest:.1f}" if fastest else "",
+                    "" if each.peak_bytes is None else f"{each.peak_bytes / 1e6:,.0f}",
+                ]
+            work = f"{each.work}, {each.images} of {each.size[0]}×{each.size[1]}"
+            rows.append([each.model, work, each.backend, *figures, each.note])
+        return rows if any(each.note for each in self.timings) else [row[:-1] for row in rows]
+
+
+class _Work(NamedTuple):
+    name: str
+    forward: Callable[[], Tensor]  # to one number
+    leaves: list[Tensor]
+
+
+def benchmark(
+    models: Sequence[str] = MODELS,
+    *,
+    batch: int | None = None,
+    size: int | tuple[int, int] | None = None,
+    classes: int = 10,
+    device: str = "auto",
+    compiled: bool = True,
+    repeats: int = 3,
+    **model_options: Any,
+) -> Benchmark:
+    """Time forward and backward on random grey images, and measure the peak memory.
+
+    Args:
+        models: Names of capsule models.
+        batch: Images in a step. By default 128 for `matrix`, and 100 for the others.
+        size: A side, or (height, width). By default 24 for `matrix`, and 28 for the others.
+        classes: How many there are.
+        device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. On CUDA the kernel is Triton's.
+        compiled: Whether to time the reference under torch.compile too, which takes minutes to compile.
+        repeats: Timed passes after a warm-up. The shortest counts.
+        model_options: Those of `create_model`, for every one of `models`.
+    """
+    names = list(dict.fromkeys(model_type(name).name for name in conform("models", models, tuple[str, ...])))
+    require(names and "cnn" not in names, f"The benchmark times routing. Choose models from {', '.join(MODELS)}.")
+    batch, repeats = conform("batch", batch, int | None), conform("repeats", repeats, int)
+    require(batch is None or batch >= 1, f"batch must be at least 1, not {batch}.")
+    require(repeats >= 1, f"repeats must be at least 1, not {repeats}.")
+    sides = conform("size", (size, size) if isinstance(size, int) else size, tuple[int, int] | None)
+    place = find_device(conform("device", device, str))
+
+    def build(name: str) -> Model:
+        shape = 1, *(sides or ((24, 24) if name == "matrix" else (28, 28)))
+        try:
+            return create_model(name, shape, classes, **model_options)
+        except CapsulateError as error:
+            hint = " The settings go to every model; to time only some, name them." * (len(names) > 1)
+            raise CapsulateError(f"{name}: {error}{hint}") from None
+
+    with torch.device("meta"):  # a mistake for the last model should not wait for the first
+        for name in names:
+            build(name)
+    timings: list[Timing] = []
+    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        for name in names:
+            torch.default_generator.manual_seed(0)
+            images = batch or (128 if name == "matrix" else 100)
+            timings += _time_model(build(name).to(place), images, place, compiled, repeats)
+    return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
+
+
+def _time_model(model: Model, batch: int, device: torch.device, compiled: bool, repeats: int) -> Iterator[Timing]:
+    kernel: Backend = "cpu" if device.type == "cpu" else "triton"
+    obstacles = dict.fromkeys([kernel, "reference", *[COMPILED] * compiled], "")
+    obstacles[kernel] = _why_no_kernel(model, device)
+    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine_memory()
+    with use_backend("reference" if obstacles[kernel] else kernel):
+        require_memory(step_memory(model, batch), f"A batch of {batch:,} for {model.name}", _REMEDY, room)
+    with use_backend("reference"):
+        if (needed := step_memory(model, batch)) > room:
+            note = f"would need about {needed / 1e9:,.1f} GB, and there is {room / 1e9:,.1f} GB"
+            obstacles |= {backend: note for backend in obstacles if backend != kernel}
+
+    for work in _works(model.train(), batch, device):
+        for backend, obstacle in obstacles.items():
+            timing = Timing(model.name, work.name, backend, batch, model.input_shape[1:], model.classes, note=obstacle)
+            if not obstacle:
+                notify(f"Timing {model.name}: {work.name} on the {backend}{' kernel' * (backend == kernel)}")
+                with use_backend(kernel if backend == kernel else "reference"):
+                    timing = _measure(timing, work, device, repeats)
+            yield timing
+
+
+def _why_no_kernel(model: Model, device: torch.device) -> str:
+    if getattr(model.options, "pose_size", 4) != 4:
+        return "the kernels cover only 4×4 poses"
+    if device.type == "mps":
+        return "no kernel runs on an Apple GPU"
+    return "Triton is not installed" if device.type == "cuda" and not find_spec("triton") else ""
+
+
+def _works(model: Model, batch: int, device: torch.device) -> Iterator[_Work]:
+    images, labels = torch.rand(batch, *model.input_shape).to(device), torch.randint(model.classes, (batch,)).to(device)
+    yield _Work("step", partial(model.loss, images, labels), list(model.parameters()))
+    if isinstance(model, SingleHeadModel):
+        with torch.no_grad():
+            children = model.primary(model.trunk(model.prepare(images)))
+        head = model.head
+        yield _Work("routing", lambda: head(children).sum(), [children.requires_grad_(), head.weight])
+
+
+def _measure(timing: Timing, work: _Work, device: torch.device, repeats: int) -> Timing:
+    forward, compiling = work.forward, timing.backend == COMPILED
+    if compiling:
+        torch.compiler.reset()  # or models that share code would use up its recompilations, and then run uncompiled
+        forward = torch.compile(forward, dynamic=False)
+
+    def step() -> None:
+        torch.autograd.grad(forward(), work.leaves, allow_unused=True)
+
+    try:
+        step()
+        return replace(timing, seconds=best_seconds(step, device, repeats), peak_bytes=peak_bytes(step, device))
+    except torch.OutOfMemoryError:
+        return replace(timing, note="ran out of memory")
+    except RuntimeError as error:
+        if not compiling:
+            raise
+        cause = "it needs a C++ compiler" if "C++ compiler" in str(error) else str(error).strip().partition("\n")[0]
+        return replace(timing, note=f"torch.compile failed: {cause}")
