@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from capsulate.models import Model, create_model
     from capsulate.ops import use_backend
     from capsulate.study.diagnostics import inspect_routing, robustness
+    from capsulate.study.sweep import Sweep
     from capsulate.training.run import Run
 
 _HOMES = {
@@ -20,6 +21,7 @@ _HOMES = {
     "models": ("Model", "create_model"),
     "ops": ("use_backend",),
     "study.diagnostics": ("inspect_routing", "robustness"),
+    "study.sweep": ("Sweep",),
     "training.run": ("Run",),
 }
 
@@ -31,6 +33,7 @@ __all__ = [
     "Model",
     "Prediction",
     "Run",
+    "Sweep",
     "create_model",
     "inspect_routing",
     "load",

@@ -37,11 +37,22 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path, newest: int) -> dict[str, Any]:
+    """An object whose "format" is at most `newest`."""
     try:
-        return dict(json.loads(path.read_bytes()))
-    except (OSError, ValueError, TypeError) as error:
+        content = dict(json.loads(path.read_bytes()))
+        is_newer = content["format"] > newest
+    except (OSError, KeyError, ValueError, TypeError) as error:
         raise CapsulateError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
+    if is_newer:
+        raise newer_format(path, content["format"], newest)
+    return content
+
+
+def newer_format(path: Path, found: int, newest: int) -> CapsulateError:
+    return CapsulateError(
+        f"{path} has the newer format {found}, and this version of Capsulate reads up to {newest}. Upgrade Capsulate."
+    )
 
 
 @contextmanager

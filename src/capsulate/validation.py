@@ -52,7 +52,7 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
         require(... in arguments or len(items) == len(arguments), f"{name} takes {len(arguments)} values, not {value}.")
         return tuple(conform(name, item, arguments[0]) for item in items)
     if origin in (int, float):
-        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and abs(value) < math.inf
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -math.inf < value < math.inf
         fits = number and (origin is float or value == int(value))
     else:
         fits = isinstance(value, origin)

@@ -26,6 +26,13 @@ class Split:
     def __len__(self) -> int:
         return len(self.names)
 
+    def at_most(self, count: int) -> "Split":
+        """Images from all over the split, in their order."""
+        if len(self) <= count:
+            return self
+        chosen = torch.arange(count) * len(self) // count
+        return Split(self.images[chosen], self.labels[chosen], tuple(self.names[index] for index in chosen.tolist()))
+
 
 @dataclass(frozen=True, eq=False)
 class Dataset:

@@ -44,7 +44,11 @@ def read_model(path: Path, backbone: nn.Module | None = None) -> Contents:
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         with torch.random.fork_rng(devices=[]):
             model = create_model(
-                description["model"], preprocessing.input_shape, len(classes), backbone=backbone, **description["options"]
+                description["model"],
+                preprocessing.input_shape,
+                len(classes),
+                backbone=backbone,
+                **description["options"],
             )
         model.load_state_dict(weights)
     except CapsulateError as error:

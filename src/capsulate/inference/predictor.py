@@ -60,7 +60,13 @@ class Predictor(ABC):
             on_unreadable: Takes the name and reason of each image that cannot be read, which is then left out.
                 Without it such an image is an error.
         """
-        sources, predictions = list(self._sources(images)), []
+        return list(self.iter_predictions(images, on_unreadable=on_unreadable))
+
+    def iter_predictions(
+        self, images: ImageSource | Iterable[ImageSource], *, on_unreadable: Callable[[Skipped], None] | None = None
+    ) -> Iterator[Prediction]:
+        """As `predict`, with each prediction as soon as it is known."""
+        sources = list(self._sources(images))
         with console.progress("Predicting", len(sources)) as advance:
             for start in range(0, len(sources), _CHUNK):
                 chunk = sources[start : start + _CHUNK]
@@ -73,12 +79,12 @@ class Predictor(ABC):
                         raise CapsulateError(f"Cannot read {name}: {reason}.")
                     on_unreadable(Skipped(name, reason))
                 if kept:
-                    outputs = self._outputs({key: value.images for key, value in decoded.items()})
+                    with console.silenced():
+                        outputs = self._outputs({key: value.images for key, value in decoded.items()})
                     for index, label, *values in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
                         scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
-                        predictions.append(Prediction(_path(chunk[index]), self.classes[label], scores, probabilities))
+                        yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities)
                 advance(len(chunk))
-        return predictions
 
     def evaluate(self, data: str | Path, split: Literal["train", "val", "test"] | None = None) -> Evaluation:
         """Score one of the data's own splits: by default test, else val, else all of its images."""
@@ -100,7 +106,9 @@ class Predictor(ABC):
             yield images
         elif isinstance(images, Iterable) and not isinstance(images, bytes):
             for image in images:
-                yield from [image] if isinstance(image, np.ndarray | Tensor) and image.ndim < 4 else self._sources(image)
+                yield from (
+                    [image] if isinstance(image, np.ndarray | Tensor) and image.ndim < 4 else self._sources(image)
+                )
         else:
             raise CapsulateError(f"An image is a path, a PIL image or an array, not {type(images).__name__}.")
 

@@ -10,7 +10,7 @@ import safetensors.torch
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
-from capsulate.files import write_atomically
+from capsulate.files import newer_format, write_atomically
 
 _HEADER_START = 8
 
@@ -34,10 +34,7 @@ def read_tensors(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], di
                 raise foreign
             description = json.loads(text)
             if description["format"] > newest:
-                raise CapsulateError(
-                    f"{path} has the newer format {description['format']}, and this version of Capsulate reads up to "
-                    f"{newest}. Upgrade Capsulate."
-                )
+                raise newer_format(path, description["format"], newest)
             # Copies again: the file is mapped, and may be replaced while they are in use.
             return description, {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
     except OSError as error:

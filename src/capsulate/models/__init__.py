@@ -1,6 +1,6 @@
 """The architectures, and one call from a name to a model."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import fields
 from typing import Any
 
@@ -55,12 +55,9 @@ def create_model(
     """
     input_shape, classes = conform("input_shape", input_shape, Shape), conform("classes", classes, int)
     require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
-    kind: Any = model_type(name)
-    model: Model
+    kind: Callable[..., Model] = model_type(name)
     if backbone is None:
-        model = kind(input_shape, classes, model_options(name, options))
-    else:
-        require("trunk" in option_names(name), f"The {name} model takes no backbone. Use matrix or cnn.")
-        require(options.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
-        model = kind(input_shape, classes, model_options(name, options), backbone)
-    return model
+        return kind(input_shape, classes, model_options(name, options))
+    require("trunk" in option_names(name), f"The {name} model takes no backbone. Use matrix or cnn.")
+    require(options.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
+    return kind(input_shape, classes, model_options(name, options), backbone)

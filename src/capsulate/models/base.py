@@ -74,7 +74,7 @@ class Model(nn.Module, ABC):
         if not images.is_floating_point():
             raise CapsulateError(f"Images must be floats in [0, 1], not {images.dtype}. Divide bytes by 255.")
         standardized: Tensor = self.standardize(images)
-        return standardized.to(memory_format=torch.channels_last)  # type: ignore[call-overload, no-any-return]
+        return standardized.to(memory_format=torch.channels_last)
 
     def forward(self, images: Tensor) -> Tensor:
         return self.scores(self.logits(images))

@@ -77,7 +77,8 @@ class MatrixCapsuleNetwork(Model):
         return logits.sigmoid()
 
     def capsules(self, images: Tensor) -> Capsules:
-        return self.head.forward(self._last_children(images))
+        classes: Capsules = self.head(self._last_children(images))
+        return classes
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         logits, rule = self.logits(images), self.head.routing

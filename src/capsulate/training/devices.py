@@ -2,7 +2,8 @@
 
 import os
 import re
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 
 import torch
@@ -41,3 +42,13 @@ def choose_device(recipe: Recipe) -> torch.device:
 def routing_backend(recipe: Recipe, device: torch.device) -> Backend:
     with backend_of(recipe):
         return backend_for(device, covered=recipe.pose_size in (None, 4))
+
+
+@contextmanager
+def thread_count(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(max(1, min(count, os.cpu_count() or 1)))
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)

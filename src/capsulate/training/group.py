@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor, nn
 from torch import distributed as dist
+from torch.distributed.rendezvous import rendezvous
 
 from capsulate import console
 from capsulate.errors import CapsulateError
@@ -78,9 +79,9 @@ def joined() -> Iterator[Group]:
         return
     ours = not dist.is_initialized()
     if ours:
-        store, rank, size = next(dist.rendezvous("env://"))
+        store, rank, size = next(rendezvous("env://"))
         # After a restart the store still holds the addresses of the dead processes.
-        store = dist.PrefixStore(f"capsulate/{restarts()}", store)
+        store = dist.PrefixStore(f"capsulate/{restarts()}", store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:

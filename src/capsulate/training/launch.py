@@ -1,9 +1,7 @@
 """Starting a run, and going on with one."""
 
-import os
 import shlex
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -14,7 +12,7 @@ from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, write_atomically
-from capsulate.training.devices import backend_of, routing_backend
+from capsulate.training.devices import backend_of, routing_backend, thread_count
 from capsulate.training.group import Group
 from capsulate.training.loop import Loop
 from capsulate.training.plan import Plan, make_plan
@@ -27,8 +25,8 @@ from capsulate.validation import require
 _BACKENDS = {"cpu": "the fused CPU kernel", "triton": "the Triton kernel", "reference": "the reference"}
 
 
-def start(plan: Plan, out: Path | None, group: Group) -> Run | None:
-    """Train in a new folder. Only the leader of the group gets the run."""
+def start(plan: Plan, out: Path | None, group: Group) -> Run:
+    """Train in a new folder, on the leader's machine."""
     dataset = plan.dataset
     with backend_of(plan.recipe), ExitStack() as held:
         trainer = Trainer(plan, group)
@@ -51,7 +49,7 @@ def start(plan: Plan, out: Path | None, group: Group) -> Run | None:
 
         folder = group.from_leader(create)
         _train(folder, trainer, state)
-    return Run(folder) if group.leads else None
+    return Run(folder)
 
 
 def resume(
@@ -67,13 +65,12 @@ def resume(
     with ExitStack() as held:
 
         def reopen() -> State | None:
-            run = Run(folder)
             held.enter_context(locked(folder))
-            return None if run.finished else State.read(folder / STATE_FILE)
+            return None if Run(folder).finished else State.read(folder / STATE_FILE)
 
+        recipe = group.from_leader(lambda: Run(folder).recipe)
         if (state := group.from_leader(reopen)) is None:
             return None
-        recipe = group.from_leader(lambda: Run(folder).recipe)
         recipe = replace(recipe, device=device or recipe.device, data=data or recipe.data)
         plan = make_plan(recipe, backbone=backbone, dataset=dataset)
         require(
@@ -81,7 +78,7 @@ def resume(
             f"The images or labels of {recipe.data} have changed since this run began. "
             f"Put them back, or train on the new data with `--from {shlex.quote(str(folder))}`.",
         )
-        with backend_of(recipe), _threads(state.progress.threads):
+        with backend_of(recipe), thread_count(state.progress.threads):
             _train(folder, Trainer(plan, group), state)
     return plan.dataset
 
@@ -94,16 +91,6 @@ def check_divergence(run: Run) -> None:
         if not run.has_model:
             raise CapsulateError(f"{cause} Train again with a lower --learning-rate.")
         console.warn(f"{cause} The model is that of epoch {metrics['chosen_epoch']}. Try a lower --learning-rate.")
-
-
-@contextmanager
-def _threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(max(1, min(count, os.cpu_count() or 1)))
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
 
 
 def _train(folder: Path, trainer: Trainer, state: State) -> None:

@@ -63,7 +63,8 @@ class Loop:
         between_checks = 1 if trainer.device.type == "cpu" and self.group.size == 1 else _STEPS_BETWEEN_CHECKS
         trainer.model.train()
         with console.progress(f"Epoch {epoch + 1}/{self.recipe.epochs}", trainer.steps, progress.step) as advance:
-            losses, since = [], time.monotonic()
+            losses: list[torch.Tensor] = []
+            since = time.monotonic()
             for batch in trainer.batches(epoch)[done:]:
                 if len(losses) >= between_checks or not losses:
                     self._book(losses, since)
@@ -99,7 +100,7 @@ class Loop:
 
     def _end_epoch(self, rate: float) -> None:
         progress, validation = self.progress, self.dataset.val
-        split = validation or self._some_training_images()
+        split = validation or self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)
         logits = self.trainer.logits(split)
         self._require_finite()
         if not logits.isfinite().all():
@@ -123,12 +124,9 @@ class Loop:
         self.group.from_leader(save)
         self.saved_at = time.monotonic()
         score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
-        console.notify(f"Epoch {number}/{self.recipe.epochs}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}")
-
-    def _some_training_images(self) -> Split:
-        train = self.dataset.train
-        every = slice(None, None, len(train) // _IMAGES_FOR_TEMPERATURE + 1)
-        return Split(train.images[every], train.labels[every], train.names[every])
+        console.notify(
+            f"Epoch {number}/{self.recipe.epochs}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}"
+        )
 
     def _save_state(self) -> None:
         self.trainer.store(self.state)
@@ -136,7 +134,9 @@ class Loop:
 
     def _save_model(self) -> None:
         model, dataset = self.trainer.model, self.dataset
-        Classifier(model, dataset.classes, dataset.preprocessing, self.progress.temperature).save(self.folder / MODEL_FILE)
+        Classifier(model, dataset.classes, dataset.preprocessing, self.progress.temperature).save(
+            self.folder / MODEL_FILE
+        )
 
     def _evaluate(self, split: Split | None) -> Evaluation | None:
         if split is None or not self.state.best:
@@ -148,7 +148,7 @@ class Loop:
         if self.state.best:
             trainer.model.load_state_dict(self.state.best)
         validation, test = self._evaluate(self.dataset.val), self._evaluate(self.dataset.test)
-        if seen := validation or test or self._evaluate(self._some_training_images()):
+        if seen := validation or test or self._evaluate(self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)):
             _warn_of_collapse(seen)
         return {
             "format": FORMAT,

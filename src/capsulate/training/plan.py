@@ -1,6 +1,7 @@
 """From what a user asked for to data, a model and a recipe with every value settled. Nothing is written yet."""
 
 import math
+import os
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
@@ -36,10 +37,10 @@ class Plan:
 
 
 def choose_recipe(
-    recipe: str | Path | None, changes: Mapping[str, Any], backbone: nn.Module | None = None
+    recipe: str | os.PathLike[str] | None, changes: Mapping[str, Any], backbone: nn.Module | None = None
 ) -> tuple[Recipe, Classifier | None]:
     """The recipe that a name or file and these changes make, and the model that it starts from, if any."""
-    from_file, given = {} if recipe is None else read_recipe(recipe), read_settings(changes)
+    from_file, given = {} if recipe is None else read_recipe(os.fspath(recipe)), read_settings(changes)
     if backbone is not None:
         require(given.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
     if (source := (from_file | given).get("start_from")) is None:
@@ -49,6 +50,10 @@ def choose_recipe(
     # A run's own recipe names its start, and already holds all that was taken from it or changed.
     layers = (settings_of(start), from_file) if "start_from" in from_file else (from_file, settings_of(start))
     return compose(*layers, given | absolute), start
+
+
+def start_of(recipe: Recipe) -> Classifier | None:
+    return None if recipe.start_from is None else Classifier(*read_model(Path(recipe.start_from)))
 
 
 def augmentation_of(recipe: Recipe) -> Augmentation:
@@ -92,9 +97,12 @@ def make_plan(
         _transfer(start, model, dataset.classes)
 
     fewest, most = _AUTOMATIC_EPOCHS
+    architecture: dict[str, Any] = {
+        name: None if value == () else value for name, value in asdict(model.options).items()
+    }
     settled = replace(
         recipe,
-        **{name: None if value == () else value for name, value in asdict(model.options).items()},
+        **architecture,
         data=dataset.source,
         size=(steps.height, steps.width),
         color="grey" if steps.channels == 1 else "rgb",

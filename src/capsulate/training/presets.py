@@ -68,11 +68,15 @@ def compose(*layers: Mapping[str, Any]) -> Recipe:
     for layer in layers:
         settings = {key: value for key, value in settings.items() if key not in _outdated(settings, layer)}
         settings |= _for_model(model, layer)
-    # "212" arrives as one number, and means a digit for each layer.
+    return Recipe(**by_layer(settings, model))
+
+
+def by_layer(settings: Settings, model: str) -> Settings:
+    """Iterations of "212" arrive as one number, and mean a digit for each layer of a matrix model."""
     iterations = settings.get("iterations", ())
     if model == "matrix" and len(iterations) == 1 and len(settings.get("types", ())) != 1 and iterations[0] > 0:
-        settings["iterations"] = tuple(map(int, str(iterations[0])))
-    return Recipe(**settings)
+        return settings | {"iterations": tuple(map(int, str(iterations[0])))}
+    return settings
 
 
 def _for_model(model: str, layer: Mapping[str, Any]) -> Settings:

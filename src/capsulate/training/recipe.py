@@ -49,7 +49,9 @@ class Recipe:
     decoder: str | None = _setting("Architecture", "plain, dense or none, for vector models")
     spare_class: bool | None = _setting("Architecture", "Add a none-of-the-above capsule to a vector model")
     label_smoothing: float | None = _setting("Architecture", "For cross-entropy")
-    spread_margins: tuple[float, ...] | None = _setting("Architecture", "The spread loss's first margin, rise and limit")
+    spread_margins: tuple[float, ...] | None = _setting(
+        "Architecture", "The spread loss's first margin, rise and limit"
+    )
     routing: dict[str, Any] | None = _setting("Architecture", "Changes to the variant, as variance_floor=0.001,...")
 
     epochs: int | None = _setting("Training", "Default: enough for the size of the data")
@@ -65,7 +67,9 @@ class Recipe:
     patience: int = _setting("Training", "Stop after so many epochs without gain", 0)
 
     device: str = _setting("Machine", "auto, cpu, cuda, cuda:N or mps", "auto")
-    backend: Literal["auto", "reference", "cpu", "triton"] = _setting("Machine", "auto, reference, cpu or triton", "auto")
+    backend: Literal["auto", "reference", "cpu", "triton"] = _setting(
+        "Machine", "auto, reference, cpu or triton", "auto"
+    )
     precision: Literal["float32", "bfloat16"] = _setting("Machine", "float32, or bfloat16 outside routing", "float32")
     compile: bool = _setting("Machine", "Use torch.compile, with CUDA graphs on a GPU", False)
 

@@ -14,7 +14,7 @@ from capsulate.files import csv_text, locked, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE
 from capsulate.training.presets import read_recipe
 from capsulate.training.recipe import Recipe
-from capsulate.training.state import Epoch
+from capsulate.training.state import FORMAT, Epoch
 from capsulate.validation import require
 
 RECIPE_FILE, STATE_FILE = "recipe.toml", "state.safetensors"
@@ -30,14 +30,14 @@ class Run:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "path", Path(self.path))
-        require(self.path.is_dir(), f"There is no run folder {self.path}.")
-        require((self.path / RECIPE_FILE).is_file(), f"{self.path} is not a run folder: it has no {RECIPE_FILE}.")
 
     def __fspath__(self) -> str:
         return str(self.path)
 
     @property
     def recipe(self) -> Recipe:
+        require(self.path.is_dir(), f"There is no run folder {self.path}.")
+        require((self.path / RECIPE_FILE).is_file(), f"{self.path} is not a run folder: it has no {RECIPE_FILE}.")
         return Recipe(**read_recipe(self.path / RECIPE_FILE))
 
     @property
@@ -51,7 +51,7 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         require(self.finished, f"{self.path} has not finished. Go on with `capsulate resume`.")
-        return read_json(self.path / METRICS_FILE)
+        return read_json(self.path / METRICS_FILE, FORMAT)
 
     @property
     def history(self) -> list[Epoch]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -64,7 +65,7 @@ class Trainer:
             return torch.optim.Adam(self.parameters.values(), weight_decay=recipe.weight_decay, fused=True)
         matrices = [each for each in self.parameters.values() if each.ndim > 1]
         biases_and_scales = [each for each in self.parameters.values() if each.ndim <= 1]
-        groups = [{"params": matrices}, {"params": biases_and_scales, "weight_decay": 0.0}]
+        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_scales, "weight_decay": 0.0}]
         return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
 
     def _seed(self, *purpose: int) -> int:

@@ -59,6 +59,6 @@ class StoredVotes(Votes):
         column, column_exists = column[None, :, None, :, None, :], column_exists[None, :, None, :, None, :]
         slots = (((row * columns + column) * size + tap[:, None]) * size + tap).reshape(-1, size * size)
         exists = (row_exists & column_exists).reshape(-1, size * size, 1)
-        by_slot = logits.unflatten(3, (size * size, -1)).flatten(1, 3)
-        total = by_slot[:, slots].masked_fill(~exists, -torch.inf).logsumexp(2)
+        by_slot: Tensor = logits.unflatten(3, (size * size, -1)).flatten(1, 3)
+        total: Tensor = by_slot[:, slots].masked_fill(~exists, -torch.inf).logsumexp(2)
         return (by_slot - total).exp().view_as(logits)

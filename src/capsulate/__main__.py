@@ -1,0 +1,3 @@
+from capsulate.cli import main
+
+main()

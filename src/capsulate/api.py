@@ -1,0 +1,169 @@
+"""The calls that join the packages: a run and its report, a sweep and its table, one model or several."""
+
+import os
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any, overload
+
+from torch import nn
+
+from capsulate import console
+from capsulate.data import Dataset
+from capsulate.errors import CapsulateError
+from capsulate.inference import Classifier, Ensemble
+from capsulate.inference.ensemble import Combination
+from capsulate.inference.model_file import read_model
+from capsulate.study.grid import Schedule, configurations
+from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
+from capsulate.training import launch
+from capsulate.training.group import joined, restarts
+from capsulate.training.plan import choose_recipe, make_plan
+from capsulate.training.run import RECIPE_FILE, Run, require_unused
+from capsulate.validation import conform, require
+
+Place = str | os.PathLike[str]
+
+
+def train(
+    data: Place | None = None,
+    *,
+    recipe: Place | None = None,
+    out: Place | None = None,
+    backbone: nn.Module | None = None,
+    report: bool = True,
+    **settings: Any,
+) -> Run:
+    """Train a model, and write its run folder. Under `torchrun` the folder is on the first process's machine.
+
+    Args:
+        data: A dataset's name, a folder, a CSV file or an .npz file. By default the recipe's, or the bundled sample.
+        recipe: A shipped recipe's name, or a TOML file.
+        out: A new or empty folder. By default runs/<n>-<name>.
+        backbone: For `matrix` and `cnn`, a module from images to features [N, channels, H, W], to be the trunk.
+        report: Whether to write report.html.
+        settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
+    """
+    folder = None if out is None else Path(out)
+    with joined() as group:
+        if folder and restarts() and group.from_leader((folder / RECIPE_FILE).exists):
+            run, dataset = Run(folder), launch.resume(folder, group, backbone=backbone)
+        else:
+            if folder:
+                group.from_leader(lambda: require_unused(folder))
+            chosen, start = choose_recipe(recipe, {"data": data, **settings}, backbone)
+            plan = make_plan(chosen, start, backbone)
+            run, dataset = launch.start(plan, folder, group), plan.dataset
+    if group.leads:
+        _conclude(run, dataset, backbone, report)
+    return run
+
+
+def resume(
+    run: Place,
+    *,
+    data: Place | None = None,
+    device: str | None = None,
+    backbone: nn.Module | None = None,
+    report: bool = True,
+) -> Run:
+    """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
+    folder = Path(run)
+    require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
+    with joined() as group:
+        source = None if data is None else os.fspath(data)
+        dataset = launch.resume(folder, group, backbone=backbone, device=device, data=source)
+        if dataset is None:
+            console.notify(f"{folder} has already finished.")
+    if group.leads:
+        _conclude(Run(folder), dataset, backbone, report and dataset is not None)
+    return Run(folder)
+
+
+def sweep(
+    data: Place | None = None,
+    *,
+    out: Place,
+    iterations: Iterable[Schedule] = (),
+    max_iterations: int | None = None,
+    variants: Iterable[str] = (),
+    seeds: int = 3,
+    threshold: float | None = None,
+    jobs: int = 1,
+    controls: bool = True,
+    recipe: Place | None = None,
+    report: bool = True,
+    **settings: Any,
+) -> Sweep:
+    """Train every schedule under every variant and seed. Called again, it goes on, or adds the runs that are new.
+
+    Args:
+        iterations: Schedules, such as ["212", (2, 2, 2)].
+        max_iterations: Also every schedule with at most this many iterations in a layer.
+        threshold: The validation accuracy to which epochs and time are counted. By default near the best.
+        jobs: How many runs share the cores or GPUs at once.
+        controls: Whether to add the `cnn` model, and the schedule without routing.
+        settings: As for `train`. `seed` is the first seed.
+    """
+    require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
+    schedules = [iterations] if isinstance(iterations, str | int) else iterations
+    base, _ = choose_recipe(recipe, {"data": data, **settings})
+    up_to, names = (
+        conform("max_iterations", max_iterations, int | None),
+        [variants] if isinstance(variants, str) else variants,
+    )
+    finished = run_sweep(
+        Path(out),
+        base,
+        configurations(base, schedules, up_to, names, controls),
+        conform("seeds", seeds, int),
+        conform("threshold", threshold, float | None),
+        conform("jobs", jobs, int),
+    )
+    if report:
+        _report_if_possible(finished.path)
+    return finished
+
+
+@overload
+def load(model: Place, /, *, backbone: nn.Module | None = None) -> Classifier: ...
+@overload
+def load(
+    model: Place, /, *others: Place, combine: Combination = ..., backbone: nn.Module | None = None
+) -> Ensemble: ...
+def load(
+    model: Place, /, *others: Place, combine: Combination = "probabilities", backbone: nn.Module | None = None
+) -> Classifier | Ensemble:
+    """Open a run folder or a model file, or several as an ensemble. No code in them is ever run.
+
+    Args:
+        combine: Whether an ensemble averages `probabilities`, or sums `scores`.
+        backbone: For a model that was trained on a backbone of your own, a module like it.
+    """
+    require(backbone is None or not others, "Load each model with its own backbone, and join them in an Ensemble.")
+    require(others or combine == "probabilities", "combine has no effect on one model. Add another, as with --with.")
+    members = [Classifier(*read_model(Path(path), backbone)) for path in (model, *others)]
+    return Ensemble(members, combine) if others else members[0]
+
+
+def write_report(folder: Path, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> Path:
+    """report.html, in the folder of a run or a sweep."""
+    # Matplotlib is slow to import, so it waits until there is something to draw.
+    from capsulate.study.run_report import write_run_report
+    from capsulate.study.sweep_report import write_sweep_report
+
+    if (folder / SWEEP_FILE).exists():
+        return write_sweep_report(Sweep(folder))
+    return write_run_report(Run(folder), dataset, backbone)
+
+
+def _conclude(run: Run, dataset: Dataset | None, backbone: nn.Module | None, report: bool) -> None:
+    launch.check_divergence(run)
+    if report:
+        _report_if_possible(run.path, dataset, backbone)
+
+
+def _report_if_possible(folder: Path, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> None:
+    try:
+        console.notify(f"Report: {write_report(folder, dataset, backbone)}")
+    except CapsulateError as error:
+        console.warn(f"Training has finished, but there is no report. {error}")

@@ -1,0 +1,96 @@
+"""The commands that show what there is: the data, the models, and the machine's speed."""
+
+import io
+from dataclasses import asdict
+from pathlib import Path
+
+from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
+from capsulate.cli.output import say, say_json, say_table
+from capsulate.files import write_atomically
+from capsulate.training.spelling import read_settings
+from capsulate.validation import require
+
+_MOST_DUPLICATES = 50
+
+
+def data(
+    data: str | None = None, /, *, recipe: str | None = None, picture: Path | None = None, flags: DataFlags = None
+) -> None:
+    """Show what train would read, skip and split.
+
+    Args:
+        data: A dataset's name, a folder, a CSV file or an .npz file
+        recipe: A shipped recipe's name, or a TOML file
+        picture: The PNG file that shows what the network sees. Default: NAME-preview.png here
+    """
+    from capsulate.data import contact_sheet, summarize
+    from capsulate.training.plan import choose_recipe, dataset_of
+
+    require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
+    dataset = dataset_of(choose_recipe(recipe, {"data": data, **given(flags)})[0])
+    summary = summarize(dataset)
+    shape = "×".join(map(str, dataset.preprocessing.input_shape))
+    say(f"{dataset.source}: {len(dataset.classes)} classes, input {shape}")
+    counts = zip(summary.classes, *summary.counts.values(), strict=True)
+    say_table([["Class", *summary.counts], *counts, ["All", *map(sum, summary.counts.values())]])
+    say(f"Skipped files: {len(summary.skipped)}")
+    for name, reason in summary.skipped:
+        say(f"  {name}: {reason}")
+    say(f"Images in more than one split: {len(summary.duplicates)}")
+    for copies in summary.duplicates[:_MOST_DUPLICATES]:
+        say("  " + " = ".join(f"{name} ({split})" for split, name in copies))
+    if len(summary.duplicates) > _MOST_DUPLICATES:
+        say(f"  and {len(summary.duplicates) - _MOST_DUPLICATES} more")
+    contact_sheet(dataset).save(content := io.BytesIO(), "png")
+    write_atomically(picture := picture or Path(f"{dataset.name}-preview.png"), content.getvalue())
+    say(f"What the network sees: {picture}")
+
+
+def models() -> None:
+    """List the models and the shipped recipes, with their sizes."""
+    from capsulate.study.sizes import recipe_sizes
+
+    rows = [["Recipe", "Model", "Data", "Input", "Parameters", "Published"]]
+    for each in recipe_sizes():
+        shape = "×".join(map(str, each.input_shape))
+        rows.append([each.recipe, each.model, each.data, shape, f"{each.parameters:,}", each.published])
+    say_table(rows, text_columns=4)
+
+
+def benchmark(
+    *,
+    model: Words = None,
+    batch_size: Whole | None = None,
+    size: str | None = None,
+    classes: Whole = 10,
+    device: str = "auto",
+    repeats: Whole = 3,
+    no_compile: bool = False,
+    json: bool = False,
+    flags: ArchitectureFlags = None,
+) -> None:
+    """Time forward and backward on the kernel, the reference, and the reference under torch.compile.
+
+    Args:
+        model: One or more. Default: every capsule model
+        batch_size: Default: 128 for matrix, 100 for the others
+        size: As 40 or HEIGHTxWIDTH. Default: 24 for matrix, 28 for the others
+        classes: Default 10
+        device: auto, cpu, cuda, cuda:N or mps
+        repeats: Timed passes of each. Default 3
+        no_compile: Leave out torch.compile, which takes minutes
+        json: Print one JSON object
+    """
+    from capsulate.study.benchmark import benchmark as measure
+    from capsulate.training.presets import by_layer
+
+    settings = by_layer(read_settings({"size": size, **given(flags)}), "matrix" if model in (None, ["matrix"]) else "")
+    settings |= {"models": tuple(model)} if model else {}
+    result = measure(
+        batch=batch_size, classes=classes, device=device, compiled=not no_compile, repeats=repeats, **settings
+    )
+    if json:
+        say_json(asdict(result))
+    else:
+        say(f"{result.machine}; matrix products run at {result.matmul_gflops:,.0f} GFLOP/s")
+        say_table(result.rows(), text_columns=3)

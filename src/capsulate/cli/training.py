@@ -1,0 +1,116 @@
+"""The commands that train: train, resume, sweep, and the report of what they did."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import capsulate
+from capsulate.cli.flags import SweepFlags, TrainFlags, Whole, Words, given
+from capsulate.cli.output import say, say_table
+
+if TYPE_CHECKING:
+    from capsulate import Run
+
+
+def train(
+    data: str | None = None,
+    /,
+    *,
+    recipe: str | None = None,
+    out: Path | None = None,
+    no_report: bool = False,
+    flags: TrainFlags = None,
+) -> None:
+    """Train a model, and score it once on the test split.
+
+    Args:
+        data: A dataset's name, a folder, a CSV file or an .npz file. Default: a bundled sample of Fashion-MNIST
+        recipe: A shipped recipe's name, or a TOML file. Flags win over it
+        out: A new folder for the run. Default: the next one in runs/
+        no_report: Do not write report.html
+    """
+    _summarize(capsulate.train(data, recipe=recipe, out=out, report=not no_report, **given(flags)))
+
+
+def resume(run: Path, /, *, data: str | None = None, device: str | None = None, no_report: bool = False) -> None:
+    """Finish a run that was stopped.
+
+    Args:
+        run: Its folder
+        data: Where its images are now, if they have moved
+        device: Another device than the one it began on
+        no_report: Do not write report.html
+    """
+    _summarize(capsulate.resume(run, data=data, device=device, report=not no_report))
+
+
+def sweep(
+    data: str | None = None,
+    /,
+    *,
+    out: Path,
+    iterations: Words = None,
+    max_iterations: Whole | None = None,
+    variants: Words = None,
+    seeds: Whole = 3,
+    threshold: float | None = None,
+    jobs: Whole = 1,
+    no_controls: bool = False,
+    recipe: str | None = None,
+    no_report: bool = False,
+    flags: SweepFlags = None,
+) -> None:
+    """Compare routing schedules over variants and seeds. The same command goes on after a stop.
+
+    Args:
+        data: As for train
+        out: The sweep's folder
+        iterations: Schedules, as 222 212 112
+        max_iterations: Also every schedule with at most so many iterations in a layer
+        variants: Variants, as hasani normalized
+        seeds: How many, counted from --seed. Default 3
+        threshold: The validation accuracy to which epochs and time are counted, as 0.87. Default: near the best
+        jobs: How many runs share the cores or GPUs at once. Default 1
+        no_controls: Leave out the cnn control and the schedule without routing
+        recipe: As for train
+        no_report: Do not write report.html
+    """
+    table = capsulate.sweep(
+        data,
+        out=out,
+        iterations=iterations or (),
+        max_iterations=max_iterations,
+        variants=variants or (),
+        seeds=seeds,
+        threshold=threshold,
+        jobs=jobs,
+        controls=not no_controls,
+        recipe=recipe,
+        report=not no_report,
+        **given(flags),
+    ).table
+    say(f"Threshold: {table.threshold:.1%} validation accuracy. Mean ± standard deviation over seeds.")
+    say_table(table.text_rows())
+    for line in ["", *table.verdict()]:
+        say(line)
+
+
+def report(folder: Path, /) -> None:
+    """Write report.html, one page that needs no network.
+
+    Args:
+        folder: Of a run or a sweep
+    """
+    from capsulate.api import write_report
+
+    say(write_report(folder))
+
+
+def _summarize(run: "Run") -> None:
+    from capsulate.training.group import is_leader
+
+    if is_leader():
+        metrics = run.metrics
+        say(f"Run: {run.path}")
+        for title, key in ("Validation", "val_accuracy"), ("Test", "test_accuracy"):
+            if metrics[key] is not None:
+                say(f"{title} accuracy: {metrics[key]:.2%}")

@@ -1,0 +1,54 @@
+"""From a sweep's schedules, variants and seeds to the recipe of each run."""
+
+import itertools
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from capsulate.study.table import CONTROL, configuration_name
+from capsulate.training.plan import options_of
+from capsulate.training.presets import compose
+from capsulate.training.recipe import Recipe
+from capsulate.training.spelling import read_settings
+from capsulate.validation import require
+
+MOST_RUNS = 5_000
+
+Schedule = str | int | Sequence[int]
+
+
+def configurations(
+    base: Recipe, schedules: Iterable[Schedule], up_to: int | None, variants: Iterable[str], controls: bool
+) -> dict[str, Recipe]:
+    """By name, each checked and each once."""
+    require(base.model != CONTROL, "The cnn model has no routing to sweep. It joins every sweep as the control.")
+    require(not (controls and base.start_from), "The cnn control cannot start from a capsule model. Add --no-controls.")
+    schedules, layers = list(schedules), len(getattr(options_of(base), "iterations", ()))
+    if up_to is not None:
+        require(up_to >= 1, f"max_iterations must be at least 1, not {up_to}.")
+        require(up_to**layers <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
+        schedules += itertools.product(range(1, up_to + 1), repeat=layers)
+    require(schedules, "Give the schedules to compare, as --iterations 222 212, or all up to --max-iterations 2.")
+    if controls:
+        schedules.append((1,) * layers)
+    names: Sequence[str | None] = list(variants) or [base.variant]
+    changes: list[dict[str, Any]] = [
+        {"variant": variant, "iterations": schedule} for variant in names for schedule in schedules
+    ]
+    named = {}
+    for change in changes + [{"model": CONTROL}] * controls:
+        recipe = compose(base.given(), read_settings(change))
+        variant = getattr(options_of(recipe), "variant", None)
+        named[configuration_name(variant, recipe.iterations, recipe.model)] = recipe
+    return named
+
+
+def runs_of(named: dict[str, Recipe], seeds: int) -> dict[str, Recipe]:
+    """By folder name. A whole seed comes first, so that a sweep which is cut short still compares everything."""
+    require(seeds >= 1, f"seeds must be at least 1, not {seeds}.")
+    require(seeds * len(named) <= MOST_RUNS, f"A sweep holds at most {MOST_RUNS:,} runs. Use fewer --seeds.")
+    return {
+        f"{name}-seed{recipe.seed + offset}": replace(recipe, seed=recipe.seed + offset)
+        for offset in range(seeds)
+        for name, recipe in named.items()
+    }

@@ -1,0 +1,100 @@
+"""Running a sweep's runs: in this process, or several at once over cores or GPUs."""
+
+import multiprocessing
+import os
+import threading
+from collections.abc import Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
+from concurrent.futures.process import BrokenProcessPool
+from dataclasses import replace
+from pathlib import Path
+
+import torch
+
+from capsulate import console
+from capsulate.data import Dataset
+from capsulate.errors import CapsulateError
+from capsulate.training import launch
+from capsulate.training.devices import choose_device
+from capsulate.training.group import Group
+from capsulate.training.plan import dataset_of, make_plan, start_of
+from capsulate.training.recipe import Recipe
+from capsulate.training.run import RECIPE_FILE, Run
+
+
+class Worker:
+    """Trains one run after another. They differ in their data only by seed, so it keeps the last seed's."""
+
+    def __init__(self) -> None:
+        self.datasets: dict[int, Dataset] = {}
+
+    def finish(self, folder: Path, recipe: Recipe) -> Run:
+        if recipe.seed not in self.datasets:
+            self.datasets.clear()
+            with console.silenced():
+                self.datasets[recipe.seed] = dataset_of(recipe)
+        dataset = self.datasets[recipe.seed]
+        if (folder / RECIPE_FILE).exists():
+            launch.resume(folder, Group(), device=recipe.device, dataset=dataset)
+        else:
+            launch.start(make_plan(recipe, start_of(recipe), dataset=dataset), folder, Group())
+        return Run(folder)
+
+
+_worker = Worker()
+
+
+def threads_per_job(jobs: int) -> int:
+    return max(1, torch.get_num_threads() // jobs)
+
+
+def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
+    """Start or resume each run, and yield it when it has finished."""
+    if jobs == 1:
+        yield from map(Worker().finish, runs, runs.values())
+        return
+    others, context = set(multiprocessing.active_children()), multiprocessing.get_context("spawn")
+    waiting, free_slots = list(runs.items()), list(range(jobs))
+    running: dict[Future[Run], int] = {}
+    with ProcessPoolExecutor(jobs, context, _begin, (threads_per_job(jobs),)) as pool:
+        try:
+            while waiting or running:
+                while waiting and free_slots:
+                    (folder, recipe), slot = waiting.pop(0), free_slots.pop(0)
+                    running[pool.submit(_finish, folder, _placed(recipe, slot))] = slot
+                for future in wait(running, return_when=FIRST_COMPLETED).done:
+                    free_slots.append(running.pop(future))
+                    yield future.result()
+        except BrokenProcessPool as error:
+            raise CapsulateError(
+                "A job's process died. If memory ran out, start the sweep again with fewer --jobs. "
+                'A script must call sweep under `if __name__ == "__main__":`.'
+            ) from error
+        finally:
+            if running:
+                for child in set(multiprocessing.active_children()) - others:
+                    child.terminate()  # a run takes this as the signal to save and stop
+
+
+def _placed(recipe: Recipe, slot: int) -> Recipe:
+    if recipe.device in ("auto", "cuda") and choose_device(recipe).type == "cuda":
+        return replace(recipe, device=f"cuda:{slot % torch.cuda.device_count()}")
+    return recipe
+
+
+def _begin(threads: int) -> None:
+    torch.set_num_threads(threads)
+    threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _die_with_parent() -> None:
+    """An orphan would keep its run locked against the sweep's next start."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    os._exit(1)
+
+
+def _finish(folder: Path, recipe: Recipe) -> Run:
+    with console.silenced():
+        return _worker.finish(folder, recipe)

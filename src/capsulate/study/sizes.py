@@ -1,0 +1,49 @@
+"""How large each shipped recipe's model is, beside the published figure, without reading any data."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+
+from capsulate.models import create_model
+from capsulate.training.presets import compose, read_recipe, shipped_recipes
+
+# Channels, side and classes.
+_DATASETS = {
+    "sample": (1, 28, 10),
+    "mnist": (1, 28, 10),
+    "fashion-mnist": (1, 28, 10),
+    "cifar-10": (3, 32, 10),
+    "belgium-tsc": (3, 40, 62),
+    "yale-b": (1, 40, 38),
+}
+# Bhamidi and El-Sharkawy (2019). docs/models.md explains the three that differ.
+_PUBLISHED = {
+    "paper-capsnet-mnist": "8.2M",
+    "paper-dcnet-mnist": "11.8M",
+    "paper-dcnet++-mnist": "10.5M",
+    "paper-residual-capsnet-mnist": "7.7M",
+    "paper-capsnet-cifar-10": "7 × 14.5M",
+    "paper-dcnet-cifar-10": "11.88M",
+    "paper-dcnet++-cifar-10": "13.4M",
+    "paper-residual-capsnet-cifar-10": "11.86M",
+}
+
+
+class Size(NamedTuple):
+    recipe: str
+    model: str
+    data: str
+    input_shape: tuple[int, int, int]
+    parameters: int
+    published: str
+
+
+def recipe_sizes() -> Iterator[Size]:
+    for name in shipped_recipes():
+        recipe = compose(read_recipe(name))
+        channels, side, classes = _DATASETS[recipe.data]
+        shape = {"auto": channels, "grey": 1, "rgb": 3}[recipe.color], *(recipe.size or (side, side))
+        with torch.device("meta"):
+            model = create_model(recipe.model, shape, classes, **recipe.given("Architecture"))
+        yield Size(name, recipe.model, recipe.data, shape, model.parameter_count(), _PUBLISHED.get(name, ""))

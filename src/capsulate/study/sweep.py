@@ -1,0 +1,132 @@
+"""A sweep's folder, and bringing all its runs to their end. See docs/studies.md."""
+
+import json
+import time
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from capsulate import console
+from capsulate.data import Dataset
+from capsulate.errors import CapsulateError
+from capsulate.files import csv_text, locked, read_json, write_atomically, write_json
+from capsulate.study.grid import runs_of
+from capsulate.study.jobs import finish_all, threads_per_job
+from capsulate.study.table import Outcome, Table
+from capsulate.training.devices import backend_of, thread_count
+from capsulate.training.group import Group
+from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
+from capsulate.training.recipe import Recipe, names_in
+from capsulate.training.run import METRICS_FILE, Run, require_unused
+from capsulate.training.trainer import Trainer
+from capsulate.validation import require
+
+FORMAT = 1
+SWEEP_FILE, TABLE_FILE, RUNS_FILE = "sweep.json", "table.csv", "runs.csv"
+_MOST_JOBS = 256
+_TIMED_STEPS = 3
+_SCORING_OVER_TRAINING = 1 / 3  # the cost of an image
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """A sweep's folder, read afresh at each question."""
+
+    path: Path
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "path", Path(self.path))
+        require((self.path / SWEEP_FILE).is_file(), f"{self.path} is not a sweep folder: it has no {SWEEP_FILE}.")
+
+    @property
+    def description(self) -> dict[str, Any]:
+        """The settings that all runs share, and the threshold."""
+        description = read_json(path := self.path / SWEEP_FILE, FORMAT)
+        require({"settings", "threshold"} <= set(description), f"{path} is damaged. Restore it from a copy.")
+        return description
+
+    @property
+    def runs(self) -> list[Run]:
+        """Those that have finished."""
+        return [Run(path.parent) for path in sorted(self.path.glob(f"*/{METRICS_FILE}"))]
+
+    @property
+    def table(self) -> Table:
+        return Table.of(map(Outcome.of, self.runs), self.description["threshold"])
+
+
+def run_sweep(
+    out: Path, base: Recipe, configurations: dict[str, Recipe], seeds: int, threshold: float | None, jobs: int
+) -> Sweep:
+    require(threshold is None or 0 < threshold <= 1, f"threshold is an accuracy such as 0.87, not {threshold}.")
+    require(1 <= jobs <= _MOST_JOBS, f"jobs must be from 1 to {_MOST_JOBS}, not {jobs}.")
+    runs = {out / name: recipe for name, recipe in runs_of(configurations, seeds).items()}
+    if not (out / SWEEP_FILE).exists():
+        require_unused(out)
+    dataset = dataset_of(base)
+    require(dataset.val is not None, "A sweep compares on validation images, and there are none. Set --val-fraction.")
+    description = _describe(out, base, dataset, threshold)
+    pending = {folder: recipe for folder, recipe in runs.items() if not (folder / METRICS_FILE).exists()}
+    counts = Counter(folder.name.rpartition("-seed")[0] for folder in pending)
+    with thread_count(threads_per_job(jobs)):
+        plans = ((make_plan(configurations[name], start_of(base), dataset=dataset), n) for name, n in counts.items())
+        seconds = sum(count * _seconds_of(plan) for plan, count in plans) / max(1, min(jobs, len(pending)))
+    try:
+        out.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CapsulateError(f"Cannot make {out}: {error.strerror}. Choose another --out.") from error
+    with locked(out):
+        write_json(out / SWEEP_FILE, description)
+        estimate = f", in about {console.duration(seconds)}" if pending else ""
+        console.notify(f"{len(runs)} runs in {out}: {len(pending)} to do{estimate}.")
+        _finish(pending, jobs)
+        sweep = Sweep(out)
+        table = sweep.table
+        write_atomically(out / TABLE_FILE, csv_text(table.csv_rows()))
+        write_atomically(out / RUNS_FILE, csv_text(table.run_rows()))
+    return sweep
+
+
+def _describe(out: Path, base: Recipe, dataset: Dataset, threshold: float | None) -> dict[str, Any]:
+    """What sweep.json will hold. Runs that join a sweep must be comparable with those already there."""
+    shared = {key: value for key, value in base.given().items() if key not in ("iterations", *names_in("Machine"))}
+    settings = json.loads(json.dumps(shared | {"data": dataset.source}))
+    description = {"format": FORMAT, "settings": settings, "fingerprint": dataset.fingerprint(), "threshold": threshold}
+    if (out / SWEEP_FILE).exists():
+        before = Sweep(out).description
+        for key in sorted({*settings, *before["settings"]} - {"data"}):
+            old, new = before["settings"].get(key, "unset"), settings.get(key, "unset")
+            require(old == new, f"{out} holds a sweep with {key} {old}, not {new}. Keep that, or choose another --out.")
+        same_data = before.get("fingerprint") == description["fingerprint"]
+        require(same_data, f"{out} holds a sweep on other images or labels. Choose another --out.")
+        description["threshold"] = threshold or before["threshold"]
+    return description
+
+
+def _seconds_of(plan: Plan) -> float:
+    """A whole run's, from a few timed steps."""
+    assert plan.recipe.epochs and plan.dataset.val
+    with backend_of(plan.recipe), torch.random.fork_rng(devices=[]), torch.enable_grad():
+        trainer, times = Trainer(plan, Group()), []
+        trainer.model.train()
+        for step in range(_TIMED_STEPS):
+            started = time.monotonic()
+            trainer.learn(trainer.batches(0)[0], step, 0.0).item()
+            times.append(time.monotonic() - started)
+    scoring = _SCORING_OVER_TRAINING * len(plan.dataset.val) / len(plan.dataset.train)
+    return min(times) * trainer.steps * (1 + scoring)
+
+
+def _finish(pending: Mapping[Path, Recipe], jobs: int) -> None:
+    try:
+        for number, run in enumerate(finish_all(pending, jobs), 1):
+            metrics = run.metrics
+            outcome = "diverged" if metrics["stopped"] == "diverged" else f"validation {metrics['val_accuracy']:.2%}"
+            console.notify(f"Finished {number} of {len(pending)}: {run.path.name}, {outcome}")
+    except KeyboardInterrupt:
+        console.notify("The same sweep command goes on from here.")
+        raise

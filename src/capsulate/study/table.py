@@ -1,0 +1,214 @@
+"""A sweep's figures: each run's, their mean and spread over seeds, and which schedule to choose."""
+
+import math
+import statistics
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple, Self
+
+from capsulate.training.run import Run
+from capsulate.training.state import Epoch
+
+CONTROL = "cnn"
+FIGURES = {
+    "epochs_to_threshold": ("Epochs to threshold", ".1f"),
+    "seconds_to_threshold": ("Seconds to it", ".1f"),
+    "best_val_accuracy": ("Best validation", ".2%"),
+    "best_epoch": ("Best epoch", ".1f"),
+    "seconds_to_best": ("Seconds to it", ".1f"),
+    "test_accuracy": ("Test", ".2%"),
+    "seconds_per_epoch": ("Seconds an epoch", ".2f"),
+}
+# Student's t at 97.5%, by degrees of freedom. Between two entries the larger value holds.
+_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+_DEFAULT_THRESHOLD = 0.98  # of the best accuracy
+
+
+def configuration_name(variant: str | None, iterations: Sequence[int] | None, model: str) -> str:
+    """Such as `hasani-212`, `capsnet-3` or `cnn`."""
+    counts = iterations or ()
+    schedule = ("" if all(count < 10 for count in counts) else ",").join(map(str, counts))
+    return "-".join(filter(None, [variant or model, schedule]))
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """One finished run."""
+
+    configuration: str
+    seed: int
+    history: Sequence[Epoch]
+    test_accuracy: float | None = None
+    parameters: int = 0
+    diverged: bool = False
+
+    @classmethod
+    def of(cls, run: Run) -> Self:
+        recipe, metrics = run.recipe, run.metrics
+        name = configuration_name(recipe.variant, recipe.iterations, recipe.model)
+        diverged = metrics["stopped"] == "diverged"
+        return cls(name, recipe.seed, run.history, metrics["test_accuracy"], metrics["parameters"], diverged)
+
+    @property
+    def best(self) -> Epoch | None:
+        """The first epoch with the highest validation accuracy."""
+        return max(self.history, key=lambda epoch: epoch.val_accuracy or 0, default=None)
+
+    def crossing(self, threshold: float) -> Epoch | None:
+        return next((epoch for epoch in self.history if (epoch.val_accuracy or 0) >= threshold), None)
+
+    def figures(self, threshold: float) -> dict[str, float | None]:
+        """By the names in `FIGURES`; None for what never happened."""
+        crossing, best = self.crossing(threshold), self.best
+        return {
+            "epochs_to_threshold": crossing.epoch if crossing else None,
+            "seconds_to_threshold": crossing.seconds if crossing else None,
+            "best_val_accuracy": best.val_accuracy if best else None,
+            "best_epoch": best.epoch if best else None,
+            "seconds_to_best": best.seconds if best else None,
+            "test_accuracy": self.test_accuracy,
+            "seconds_per_epoch": self.history[-1].seconds / len(self.history) if best else None,
+        }
+
+
+class Estimate(NamedTuple):
+    mean: float
+    spread: float | None  # the sample standard deviation; None with one seed
+    seeds: int
+
+
+@dataclass(frozen=True)
+class Row:
+    configuration: str
+    outcomes: tuple[Outcome, ...]
+    figures: dict[str, Estimate]
+    """Each over the seeds that have it, and absent if none has."""
+
+    @property
+    def reached(self) -> int:
+        return self.figures["epochs_to_threshold"].seeds if "epochs_to_threshold" in self.figures else 0
+
+    @property
+    def diverged(self) -> int:
+        return sum(outcome.diverged for outcome in self.outcomes)
+
+    @property
+    def accuracy(self) -> Estimate:
+        return self.figures["best_val_accuracy"]
+
+
+@dataclass(frozen=True)
+class Table:
+    threshold: float
+    rows: tuple[Row, ...]
+
+    @classmethod
+    def of(cls, outcomes: Iterable[Outcome], threshold: float | None = None) -> Self:
+        """The default threshold is 98% of the best run's accuracy, rounded down to a whole percent."""
+        groups = defaultdict(list)
+        for outcome in sorted(
+            outcomes, key=lambda each: (each.configuration == CONTROL, each.configuration, each.seed)
+        ):
+            groups[outcome.configuration].append(outcome)
+        if threshold is None:
+            accuracies = (epoch.val_accuracy or 0 for runs in groups.values() for run in runs for epoch in run.history)
+            threshold = math.floor(100 * _DEFAULT_THRESHOLD * max(accuracies, default=0)) / 100
+        return cls(threshold, tuple(_row(name, runs, threshold) for name, runs in groups.items()))
+
+    def text_rows(self) -> list[list[str]]:
+        """For people, with the header first."""
+        rows = [["Schedule", "Reached", *(title for title, _ in FIGURES.values()), "Parameters"]]
+        for row in self.rows:
+            name = row.configuration + (f" ({row.diverged} diverged)" if row.diverged else "")
+            cells = (_cell(row.figures.get(key), key) for key in FIGURES)
+            rows.append([name, f"{row.reached} of {len(row.outcomes)}", *cells, f"{row.outcomes[0].parameters:,}"])
+        return rows
+
+    def csv_rows(self) -> list[list[object]]:
+        header = ["schedule", "parameters", "seeds", "diverged", "threshold", "reached"]
+        rows: list[list[object]] = [[*header, *(f"{key}{part}" for key in FIGURES for part in ("", "_spread"))]]
+        for row in self.rows:
+            counts = row.outcomes[0].parameters, len(row.outcomes), row.diverged, self.threshold, row.reached
+            values = (value for key in FIGURES for value in row.figures.get(key, (None, None))[:2])
+            rows.append([row.configuration, *counts, *map(_rounded, values)])
+        return rows
+
+    def run_rows(self) -> list[list[object]]:
+        """As `csv_rows`, with a row for each run."""
+        rows: list[list[object]] = [["schedule", "seed", "parameters", "epochs", "diverged", "threshold", *FIGURES]]
+        for run in (outcome for row in self.rows for outcome in row.outcomes):
+            facts = run.configuration, run.seed, run.parameters, len(run.history), int(run.diverged), self.threshold
+            rows.append([*facts, *map(_rounded, run.figures(self.threshold).values())])
+        return rows
+
+    @property
+    def _schedules(self) -> list[Row]:
+        """Those that never diverged, the most accurate first."""
+        sound = (row for row in self.rows if row.configuration != CONTROL and not row.diverged)
+        return sorted(sound, key=lambda row: -row.accuracy.mean)
+
+    @property
+    def _level_with_best(self) -> list[Row]:
+        schedules = self._schedules
+        repeated = (row for row in schedules if min(row.accuracy.seeds, schedules[0].accuracy.seeds) > 1)
+        return [row for row in repeated if not measurably_worse(row.accuracy, schedules[0].accuracy)]
+
+    @property
+    def recommended(self) -> str | None:
+        """The schedule with the shortest epoch, of those not measurably worse than the best. None with one seed."""
+        cheapest = min(self._level_with_best, key=lambda row: row.figures["seconds_per_epoch"].mean, default=None)
+        return cheapest.configuration if cheapest else None
+
+    def verdict(self) -> list[str]:
+        """The recommendation and its grounds, a sentence each."""
+        if not self._schedules:
+            return ["No schedule has finished without diverging, so none is recommended."]
+        best, level = self._schedules[0], [row.configuration for row in self._level_with_best]
+        lines = [f"{best.configuration} has the best validation accuracy, {best.accuracy.mean:.2%}."]
+        if not level:
+            return [*lines, "One seed cannot tell schedules apart, so none is recommended. Use --seeds 3."]
+        if len(level) > 1:
+            lines.append(f"These seeds cannot tell it apart from {', '.join(level[1:])}.")
+        lines.append(f"Recommended: {self.recommended}, the cheapest schedule that is not measurably worse.")
+        for control in (row for row in self.rows if row.configuration == CONTROL and not row.diverged):
+            if measurably_worse(control.accuracy, best.accuracy):
+                relation = "is measurably worse than the best schedule"
+            elif measurably_worse(best.accuracy, control.accuracy):
+                relation = "is measurably better than every schedule"
+            else:
+                relation = "cannot be told apart from the best schedule"
+            lines.append(f"The cnn control, at {control.accuracy.mean:.2%}, {relation}.")
+        return lines
+
+
+def measurably_worse(candidate: Estimate, best: Estimate) -> bool:
+    """By Welch's test, two-sided at 5%."""
+    if candidate.spread is None or best.spread is None:
+        return False
+    first, second = candidate.spread**2 / candidate.seeds, best.spread**2 / best.seeds
+    if not first + second:
+        return candidate.mean < best.mean
+    freedom = (first + second) ** 2 / (first**2 / (candidate.seeds - 1) + second**2 / (best.seeds - 1))
+    critical = _T[max(entry for entry in _T if entry <= round(freedom, 6))]
+    return best.mean - candidate.mean > critical * math.sqrt(first + second)
+
+
+def _row(name: str, outcomes: list[Outcome], threshold: float) -> Row:
+    figures, estimates = [outcome.figures(threshold) for outcome in outcomes], {}
+    for key in FIGURES:
+        if values := [value for each in figures if (value := each[key]) is not None]:
+            spread = statistics.stdev(values) if len(values) > 1 else None
+            estimates[key] = Estimate(statistics.fmean(values), spread, len(values))
+    return Row(name, tuple(outcomes), estimates)
+
+
+def _cell(estimate: Estimate | None, key: str) -> str:
+    if estimate is None:
+        return "never" if key.endswith("threshold") else "none"
+    style = FIGURES[key][1]
+    return f"{estimate.mean:{style}}" + ("" if estimate.spread is None else f" ± {estimate.spread:{style}}".rstrip("%"))
+
+
+def _rounded(value: float | None) -> float | None:
+    return None if value is None else round(value, 5)
