@@ -19,7 +19,8 @@ def _app() -> App:
     app = App(
         name="capsulate",
         help="Capsule networks that train fast, on a laptop too.",
-        default_parameter=Parameter(negative=(), show_default=False),
+        # A path that begins with a bracket is no JSON.
+        default_parameter=Parameter(negative=(), show_default=False, json_list=False, json_dict=False),
         result_action="return_value",
     )
     commands: tuple[Callable[..., int | None], ...] = (

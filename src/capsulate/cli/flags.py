@@ -24,6 +24,7 @@ def _flags(names: Iterable[str]) -> Any:
         parameter = Parameter(
             flag,
             negative=f"--no-{flag[2:]}" if is_switch else (),
+            metavar="",
             help=field.metadata["help"],
             group=_GROUPS[field.metadata["group"]],
         )

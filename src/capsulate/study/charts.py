@@ -71,7 +71,7 @@ def assignment_chart(assignments: Sequence[Tensor]) -> str:
     highest = max(2 / panel.shape[1], *(each.max().item() for each in panels.values()))
     row: list[Axes] = list(figure.subplots(1, len(panels), sharey=True, squeeze=False)[0])
     for axes, (number, panel) in zip(row, panels.items(), strict=True):
-        drawn = axes.imshow(panel, "Blues", aspect="auto", interpolation="none", vmin=0, vmax=min(highest, 1))
+        drawn = axes.imshow(panel.numpy(), "Blues", aspect="auto", interpolation="none", vmin=0, vmax=min(highest, 1))
         axes.set(xlabel="Parents", xticks=[], yticks=[])
         axes.set_title(f"Iteration {number}", fontsize=10)
     row[0].set_ylabel("Children")

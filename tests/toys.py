@@ -1,0 +1,91 @@
+"""Small data and small models, on which a whole run takes a moment."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import torch
+from PIL import Image
+
+import capsulate
+
+ROOT = Path(__file__).parents[1]
+COMMAND = [sys.executable, "-m", "capsulate"]
+
+_SMALL_MATRIX = {"trunk": "stem", "trunk_widths": (8,), "types": (2, 3, 3)}
+SMALL = {
+    "matrix": _SMALL_MATRIX,
+    "cnn": _SMALL_MATRIX,
+    "residual-capsnet": {"trunk_widths": (4, 6), "trunk_depth": 2, "types": (2,)},
+    "capsnet": {"trunk_widths": (6,), "types": (2,)},
+    "dcnet": {"trunk_widths": (3,), "trunk_depth": 2, "types": (2,)},
+    "dcnet++": {"trunk_widths": (3,), "trunk_depth": 1, "types": (2,)},
+}
+QUICK = {**_SMALL_MATRIX, "epochs": 3, "batch_size": 16}
+
+
+def patterns(classes, each, side=22, seed=0):
+    """Bytes [N, side, side] and labels: each class is a coarse pattern of its own, under noise."""
+    coarse = torch.rand(classes, 1, 5, 5, generator=torch.Generator().manual_seed(1)).round()
+    clean = torch.nn.functional.interpolate(coarse, side)[:, 0].numpy()
+    labels = np.tile(np.arange(classes), each)
+    noise = np.random.default_rng(seed).random((len(labels), side, side))
+    return (170 * clean[labels] + 85 * noise).astype(np.uint8), labels
+
+
+def write_photos(root, names=("cat", "dog", "owl"), counts=(("train", 24), ("test", 5)), suffix="png"):
+    for seed, (split, each) in enumerate(counts):
+        for index, (image, label) in enumerate(zip(*patterns(len(names), each, seed=seed), strict=True)):
+            (root / split / names[label]).mkdir(parents=True, exist_ok=True)
+            Image.fromarray(image).save(root / split / names[label] / f"{index}.{suffix}")
+    return root
+
+
+def small_model(name="matrix", shape=(1, 22, 22), classes=3, **options):
+    torch.manual_seed(0)
+    return capsulate.create_model(name, shape, classes, **SMALL[name] | options)
+
+
+def small_classifier(name="matrix", classes=("cat", "dog", "owl"), shape=(1, 22, 22), **options):
+    """Untrained, but with BatchNorm statistics that keep its outputs apart."""
+    model = small_model(name, shape, len(classes), **options)
+    with torch.no_grad():
+        for _ in range(20):
+            model(torch.rand(4, *shape))
+    return capsulate.Classifier(model.eval(), classes)
+
+
+def as_flags(settings):
+    return [
+        text
+        for key, value in settings.items()
+        for text in (
+            f"--{key.replace('_', '-')}",
+            ",".join(map(str, value)) if isinstance(value, tuple) else str(value),
+        )
+    ]
+
+
+def python(*arguments, **environment):
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        env=os.environ | environment,
+        capture_output=True,
+        text=True,
+        timeout=300,
+    )
+    assert done.returncode == 0, done.stderr
+    return done.stdout
+
+
+def example(page, name):
+    """The Python block of a documentation page whose first line is `# name`."""
+    [block] = re.findall(rf"```python\n(# {re.escape(name)}\n.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    return block
+
+
+def weights_of(run):
+    return (Path(run) / "model.safetensors").read_bytes()

@@ -1,0 +1,54 @@
+"""What each process of test_processes.py runs: `gradients DATA`, or `dying ARGUMENTS` for the command."""
+
+import os
+import signal
+import sys
+
+import torch
+from toys import SMALL
+
+from capsulate.cli import main
+from capsulate.training.group import Group, joined, restarts
+from capsulate.training.plan import choose_recipe, make_plan
+from capsulate.training.trainer import Trainer
+
+
+def gradients(data, group):
+    """By model, after two steps on uneven shares with BatchNorm frozen. DDP misses a lost gradient only at the second."""
+    found = {}
+    cases = {
+        "normalized": ("matrix", {}),
+        "hasani": ("matrix", {"variant": "hasani"}),
+        "vector": ("residual-capsnet", {}),
+    }
+    for label, (name, options) in cases.items():
+        trainer = Trainer(
+            make_plan(choose_recipe(None, {"data": data, "model": name, "rotate": 10, **SMALL[name], **options})[0]),
+            group,
+        )
+        trainer.model.eval()
+        for step in range(2):
+            trainer.learn(torch.arange(step, step + 7), step, 0.0)
+        found[label] = {key: each.grad for key, each in trainer.parameters.items()}
+        found[label]["logits"] = trainer.logits(trainer.plan.dataset.test)
+    return found
+
+
+def die_once():
+    learn = Trainer.learn
+
+    def dying(trainer, batch, step, rate):
+        if (trainer.group.rank, step, restarts()) == (1, 12, 0):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return learn(trainer, batch, step, rate)
+
+    Trainer.learn = dying
+
+
+if __name__ == "__main__":
+    if sys.argv[1] == "dying":
+        die_once()
+        main(sys.argv[2:])
+    with joined() as group:
+        results = gradients(sys.argv[2], group)
+        torch.save({"group": results, "alone": gradients(sys.argv[2], Group())}, f"{group.rank}.pt")

@@ -1,0 +1,42 @@
+"""Two CPU processes under torchrun, on loopback."""
+
+import socket
+from pathlib import Path
+
+import torch
+from toys import QUICK, ROOT, as_flags, python, weights_of
+
+import capsulate
+
+WORKER = Path(__file__).with_name("ddp_worker.py")
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return python("-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=f"{ROOT / 'tests'}:{ROOT / 'src'}")
+
+
+def test_two_processes_give_the_gradients_and_scores_of_one(photos):
+    torchrun(WORKER, "gradients", photos)
+    for rank in 0, 1:
+        results = torch.load(f"{rank}.pt")
+        assert len(results["alone"]) == 3
+        for model, expected in results["alone"].items():
+            largest = max(tensor.abs().max() for name, tensor in expected.items() if name != "logits")
+            assert largest > 0
+            torch.testing.assert_close(results["group"][model], expected, rtol=1e-3, atol=1e-4 * largest.item())
+
+
+def test_a_real_run_ends_the_same_after_a_worker_is_killed(photos):
+    arguments = "train", photos, "--no-report", *as_flags(QUICK | {"epochs": 8})
+    out = torchrun("-m", "capsulate", *arguments)
+    assert out.count("Test accuracy") == 1
+    [folder] = Path("runs").iterdir()
+    metrics = capsulate.Run(folder).metrics
+    assert metrics["processes"] == 2
+    assert metrics["test_accuracy"] == capsulate.load(folder).evaluate(photos).accuracy > 0.9
+
+    torchrun("--max-restarts=1", WORKER, "dying", *arguments, "--out", "killed")
+    assert weights_of("killed") == weights_of(folder)

@@ -1,0 +1,190 @@
+import csv
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from toys import QUICK, patterns, weights_of, write_photos
+
+import capsulate
+from capsulate import CapsulateError
+from capsulate.training.group import Group
+from capsulate.training.plan import choose_recipe, make_plan
+from capsulate.training.trainer import Trainer
+
+
+def train(data, **settings):
+    return capsulate.train(data, report=False, **QUICK | settings)
+
+
+def test_the_run_folder(trained, photos):
+    metrics, history = trained.metrics, trained.history
+    assert metrics["images"] == {"train": 66, "val": 6, "test": 15}
+    assert (metrics["epochs"], metrics["backend"]) == (8, "cpu")
+    assert metrics["test_accuracy"] == capsulate.load(trained).evaluate(photos).accuracy > 0.9
+    assert metrics["val_accuracy"] == max(epoch.val_accuracy for epoch in history)
+    assert history[-1].train_loss < history[0].train_loss
+    held_out = list(csv.DictReader((trained.path / "validation.csv").read_text().splitlines()))
+    assert sorted(row["class"] for row in held_out) == ["cat", "cat", "dog", "dog", "owl", "owl"]
+    assert all((photos / row["image"]).exists() for row in held_out)
+
+
+def test_the_recipe_replays_the_run(trained):
+    again = capsulate.train(recipe=trained.path / "recipe.toml", report=False)
+    assert weights_of(again) == weights_of(trained)
+    assert again.recipe == trained.recipe
+
+
+def test_runs_are_numbered_and_never_overwritten(photos):
+    assert [train(photos, epochs=1).path for _ in range(2)] == [Path("runs/1-photos"), Path("runs/2-photos")]
+    with pytest.raises(CapsulateError, match="already holds a run"):
+        train(photos, out="runs/1-photos")
+    with pytest.raises(CapsulateError, match="not an empty folder"):
+        train(photos, out=photos)
+
+
+def test_the_test_split_chooses_nothing(trained, photos):
+    shutil.copytree(photos, "photos")
+    Path("photos/test/cat").rename("kept")
+    Path("photos/test/dog").rename("photos/test/cat")
+    other = train("photos", epochs=8)
+    assert weights_of(other) == weights_of(trained)
+    assert other.metrics["test_accuracy"] <= 0.5
+
+
+def test_the_model_is_that_of_the_best_epoch(photos, monkeypatch):
+    """Validation is made to go wrong after the second epoch."""
+    settings = {"schedule": "constant", "warmup": 0, "epochs": 6}
+    second = train(photos, **settings | {"epochs": 2})
+    assert second.metrics["chosen_epoch"] == 2
+    calls, logits = [], Trainer.logits
+
+    def spoiled(trainer, split):
+        calls.append(1)
+        return -torch.eye(3)[split.labels] if len(calls) in (3, 4) else logits(trainer, split)
+
+    monkeypatch.setattr(Trainer, "logits", spoiled)
+    run = train(photos, **settings, patience=3 - (second.history[0].val_accuracy < second.history[1].val_accuracy))
+    assert (run.metrics["stopped"], run.metrics["epochs"], run.metrics["chosen_epoch"]) == ("patience", 4, 2)
+    assert weights_of(run) == weights_of(second)
+
+
+def test_without_validation_or_test_their_accuracies_are_null(photos):
+    metrics = train(photos / "train", val_fraction=0).metrics
+    assert (metrics["val_accuracy"], metrics["test_accuracy"], metrics["chosen_epoch"]) == (None, None, 3)
+
+
+@pytest.fixture(scope="module")
+def plain_loss(photos, tmp_path_factory):
+    return train(photos, epochs=2, out=tmp_path_factory.mktemp("plain")).history[-1].train_loss
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        *({key: 0.2} for key in ("scale", "shift", "weight_decay", "label_smoothing", "val_fraction", "decay")),
+        *({key: True} for key in ("flip", "balance")),
+        *({key: 8} for key in ("rotate", "seed", "batch_size", "per_class")),
+        {"limit": 30},
+        {"margin": 1},
+        {"size": 20},
+        {"color": "rgb"},
+        {"warmup": 0.6},
+        {"optimizer": "adam"},
+        {"schedule": "constant"},
+        {"learning_rate": 0.001},
+        {"precision": "bfloat16"},
+        {"standardize": "none"},
+        {"iterations": 222},
+        {"routing": {"variance_floor": 1}},
+    ],
+    ids=lambda setting: next(iter(setting)),
+)
+def test_every_setting_has_an_effect(photos, plain_loss, setting):
+    assert train(photos, epochs=2, **setting).history[-1].train_loss != plain_loss
+
+
+def test_the_reference_backend_trains_alike_and_is_named(photos, plain_loss):
+    run = train(photos, epochs=2, backend="reference")
+    assert run.metrics["backend"] == train(photos, epochs=1, pose_size=3).metrics["backend"] == "reference"
+    assert run.history[-1].train_loss == pytest.approx(plain_loss, rel=0.02)
+
+
+def test_balance_draws_rare_classes_as_often():
+    images, _ = patterns(2, 500)
+    np.savez("data.npz", images=images, labels=np.arange(1000) < 50)
+    for balance, share in (False, 0.05), (True, 0.5):
+        plan = make_plan(choose_recipe(None, {"data": "data.npz", "balance": balance, **QUICK})[0])
+        drawn = torch.cat(Trainer(plan, Group()).batches(0))
+        assert plan.dataset.train.labels[drawn].float().mean().item() == pytest.approx(share, abs=0.04)
+
+
+def test_a_small_set_gets_enough_steps(photos):
+    recipe = make_plan(choose_recipe(None, {"data": photos})[0]).recipe
+    assert recipe.epochs * 66 / recipe.batch_size > 200
+
+
+def test_a_late_nan_stops_the_run_and_keeps_a_finite_model(photos, monkeypatch, capsys):
+    learn = Trainer.learn
+    monkeypatch.setattr(
+        Trainer, "learn", lambda self, batch, step, rate: learn(self, batch, step, rate * 1e30 ** (step > 11))
+    )
+    run = train(photos, epochs=5)
+    assert "diverged in epoch 3" in capsys.readouterr().err
+    assert (run.metrics["stopped"], run.metrics["epochs"]) == ("diverged", 2)
+    assert all(tensor.isfinite().all() for tensor in capsulate.load(run).model.state_dict().values())
+
+
+def test_a_run_that_diverges_at_once_is_an_error(photos):
+    with pytest.raises(CapsulateError, match=r"diverged in epoch 1.*lower --learning-rate"):
+        train(photos, learning_rate=1e12, weight_decay=1)
+
+
+def test_predicting_one_class_gets_a_warning(capsys):
+    np.savez("blank.npz", images=np.zeros((40, 22, 22), np.uint8), labels=np.arange(40) % 2)
+    train("blank.npz")
+    assert "for every image" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("settings", "remedy"),
+    [
+        ({"size": 600, "batch_size": 64, "types": (32, 32, 32)}, "smaller --batch-size"),
+        ({"model": "capsnet", "size": 300, "trunk_widths": 8, "types": 32, "trunk": None}, "smaller --size"),
+    ],
+)
+def test_too_much_memory_is_refused_before_it_is_allocated(photos, monkeypatch, settings, remedy):
+    monkeypatch.setenv("CAPSULATE_MEMORY_GB", "2")
+    with pytest.raises(CapsulateError, match=f"would need about .* GB.*{remedy}"):
+        train(photos, **settings)
+    assert not Path("runs").exists()
+
+
+def test_an_unreadable_file_is_named_before_the_first_epoch_and_skipped(photos, capsys):
+    shutil.copytree(photos, "photos")
+    Path("photos/train/cat/0.png").write_bytes(Path("photos/train/cat/0.png").read_bytes()[:200])
+    assert sum(train("photos").metrics["images"].values()) == 86
+    err = capsys.readouterr().err
+    assert err.index("train/cat/0.png") < err.index("Epoch 1")
+
+
+def test_fine_tuning_keeps_the_architecture_and_the_weights_below_the_classes(trained):
+    others = write_photos(Path("others"), ("a", "b", "c", "d"))
+    frozen = capsulate.load(capsulate.train(others, start_from=trained, epochs=1, learning_rate=1e-12, report=False))
+    start = capsulate.load(trained).model
+    assert (frozen.classes, frozen.model.options) == (("a", "b", "c", "d"), start.options)
+    for name, weight in start.named_parameters():
+        if not name.startswith("head."):
+            torch.testing.assert_close(frozen.model.get_parameter(name), weight)
+    run = capsulate.train(others, start_from=trained, epochs=8, report=False)
+    assert run.metrics["test_accuracy"] > 0.9
+    assert weights_of(capsulate.train(recipe=run.path / "recipe.toml", report=False)) == weights_of(run)
+    with pytest.raises(CapsulateError, match="keeps the architecture"):
+        capsulate.train(others, start_from=trained, types=(4, 4, 4))
+
+
+def test_training_leaves_the_callers_random_numbers_alone(photos):
+    state = torch.get_rng_state()
+    capsulate.train(photos, **QUICK)
+    assert torch.equal(torch.get_rng_state(), state)
