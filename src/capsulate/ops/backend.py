@@ -4,6 +4,7 @@ import os
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import cache
 from importlib import import_module
 from types import ModuleType
 from typing import Literal, get_args
@@ -75,6 +76,7 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, *, cov
     return name
 
 
+@cache
 def kernels(operator: str, backend: str) -> ModuleType:
     """An operator's `cpu` or `gpu` module, imported on first use because Numba and Triton are slow to load."""
     return import_module(f"capsulate.ops.{operator}.{'gpu' if backend == 'triton' else 'cpu'}")

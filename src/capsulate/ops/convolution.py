@@ -16,15 +16,14 @@ from torch.nn import functional as F
 
 from capsulate.ops.backend import backend_for
 
-_MOST_POINTS = 10  # more would lose over five bits
+_MOST_POINTS = 10  # the rounding error is then 1e-5, and grows threefold with each point
 _LEAST_TAPS = 4  # fewer save less than the transforms cost
 _LEAST_OUTPUTS = 1024  # positions in a batch, to repay the transform of the weight
 
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """`conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
-    window = weight.shape[-1]
-    if _gains(features, window, stride):
+    if _gains(features, weight.shape[-1], stride):
         return toom_cook(features, weight, bias, stride)
     return F.conv2d(features, weight, bias, stride)
 
@@ -54,7 +53,8 @@ def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int
             strict=True,
         )
     ]
-    outputs = (of_products.expand(images, -1, -1) @ torch.cat(products, 1).flatten(2)).unflatten(2, (-1, maps))
+    outputs = of_products.expand(images, -1, -1) @ torch.cat(products, 1).flatten(2)
+    outputs = outputs.view(images, outputs.shape[1], -1, maps)
     return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
 
 

@@ -16,11 +16,14 @@ from torch import Tensor
 
 from capsulate.ops.heap import keep_freed_memory
 
+_VOTES_WORTH_A_SHARE = 200_000  # each share sets up its own copy of the weights
+_MOST_SHARES_PER_THREAD = 6
+
 
 @cache
 def _openmp_parallel() -> int:
     """The address of the function that runs a task on every thread, or 0."""
-    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None), ctypes.c_void_p).value or 0
+    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
 
 
 def flat(*tensors: Tensor) -> tuple[NDArray[np.float32], ...]:
@@ -28,22 +31,27 @@ def flat(*tensors: Tensor) -> tuple[NDArray[np.float32], ...]:
     return tuple([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
-def share_count(items: int) -> int:
-    """Into how many even shares work is split. That depends on nothing else, so results repeat to the bit."""
-    return max(1, min(items, torch.get_num_threads()))
+def share_count(items: int, votes: int) -> int:
+    """Into how many even shares to split `items` that cast so many votes in all.
+
+    Several for each thread let a fast core take over from a slow one. Sums are kept by share and not by
+    thread, so results repeat to the bit.
+    """
+    threads = torch.get_num_threads()
+    per_thread = min(votes // (threads * _VOTES_WORTH_A_SHARE), _MOST_SHARES_PER_THREAD) if threads > 1 else 1
+    return max(1, min(items, threads * max(1, per_thread)))
 
 
-def launch(kernel: Callable[..., bool], items: int, *arguments: object) -> None:
+def launch(kernel: Callable[..., bool], shares: int, items: int, *arguments: object) -> None:
     """Call kernel(share, start, stop, *arguments) for each share of range(items), in parallel."""
     keep_freed_memory()
-    shares = share_count(items)
-    parallel = _openmp_parallel() if shares > 1 else 0
+    parallel, threads = _openmp_parallel() if shares > 1 else 0, torch.get_num_threads()
     # Asking for fewer threads than PyTorch does would make OpenMP end the others and start them again.
-    job = np.zeros(1, np.int64), shares, items, parallel, torch.get_num_threads(), arguments
+    job = np.zeros(1, np.int64), shares, items, parallel, threads, arguments
     if parallel or shares == 1:
         finished = kernel(*job)
     else:
-        with ThreadPoolExecutor(shares) as pool:
-            finished = all(pool.map(lambda _: kernel(*job), range(shares)))
+        with ThreadPoolExecutor(threads) as pool:
+            finished = all(pool.map(lambda _: kernel(*job), range(min(shares, threads))))
     if not finished:
         raise MemoryError("A routing kernel could not allocate its working memory.")

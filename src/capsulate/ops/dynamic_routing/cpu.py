@@ -16,7 +16,8 @@ def _to_lanes(tensor: Tensor) -> Tensor:
 
 
 def _parts(poses: Tensor, weight: Tensor) -> Tensor:
-    return poses.new_zeros(share_count(len(weight)), -(-len(poses) // LANES), *weight.shape[1:3], LANES)
+    shares = share_count(len(weight), len(poses) * len(weight) * weight.shape[1])
+    return poses.new_zeros(shares, -(-len(poses) // LANES), *weight.shape[1:3], LANES)
 
 
 def _sum_from_lanes(parts: Tensor, images: int) -> Tensor:
@@ -30,7 +31,7 @@ def _arguments(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> tuple[ob
 
 def forward(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> Tensor:
     totals = _parts(poses, weight)
-    launch(cpu_kernels.forward, len(weight), *_arguments(poses, weight, agreed), *flat(totals))
+    launch(cpu_kernels.forward, len(totals), len(weight), *_arguments(poses, weight, agreed), *flat(totals))
     return _sum_from_lanes(totals, len(poses))
 
 
@@ -39,5 +40,5 @@ def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Ten
         gradient = gradient / weight.shape[1]
     gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(poses, weight)
     arguments = *_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)), flat(*gradients, of_agreed)
-    launch(cpu_kernels.backward, len(weight), *arguments)
+    launch(cpu_kernels.backward, len(of_agreed), len(weight), *arguments)
     return gradients if agreed is None else [*gradients, _sum_from_lanes(of_agreed, len(poses))]

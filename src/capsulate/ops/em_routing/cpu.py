@@ -36,6 +36,11 @@ def _arguments(
     return sizes, table, (*flat(poses, activations, weight), coordinates), gaussians
 
 
+def _shares(items: int, poses: Tensor, weight: Tensor, window: Window, moments: Moments) -> int:
+    children = len(weight) * (1 if window.size else poses.shape[1] * poses.shape[2])
+    return share_count(items, children * moments.mass.numel())
+
+
 def forward(
     poses: Tensor, activations: Tensor, weight: Tensor, window: Window, parents: Gaussians | None, across: bool
 ) -> Moments:
@@ -43,7 +48,8 @@ def forward(
     shape = len(poses), rows, columns, weight.shape[1]
     moments = Moments(poses.new_empty(shape), poses.new_empty(*shape, 16), poses.new_empty(*shape, 16))
     arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments)
-    launch(cpu_kernels.forward, len(poses) * (1 if across else rows * columns), *arguments)
+    items = len(poses) * (1 if across else rows * columns)
+    launch(cpu_kernels.forward, _shares(items, poses, weight, window, moments), items, *arguments)
     return moments
 
 
@@ -58,9 +64,9 @@ def backward(
     gradients: Moments,
 ) -> list[Tensor]:
     of_children = torch.empty_like(poses), torch.empty_like(activations)
-    of_weight = weight.new_empty(share_count(len(poses)), *weight.shape)
+    of_weight = weight.new_empty(_shares(len(poses), poses, weight, window, moments), *weight.shape)
     of_parents = [torch.empty_like(tensor) for tensor in parents or ()]
     arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments), flat(*gradients)
     gaussians = flat(of_parents[2], *of_parents[:2]) if parents else _UNUSED
-    launch(cpu_kernels.backward, len(poses), *arguments, flat(*of_children, of_weight), gaussians)
+    launch(cpu_kernels.backward, len(of_weight), len(poses), *arguments, flat(*of_children, of_weight), gaussians)
     return [*of_children, of_weight.sum(0), *of_parents]

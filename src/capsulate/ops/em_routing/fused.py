@@ -32,7 +32,8 @@ class FusedVotes(Votes):
         if across_positions and parents is None:
             activations, across_positions = activations / self._windows_per_child(), False
         inputs = [self.poses, activations, self.weight, *(parents or ())]
-        return Moments(*_step(inputs, self.window.size, self.window.stride, across_positions, self.backend))
+        step = _step if _recorded(inputs) else _run_step  # the dispatcher would add a tenth to one image's prediction
+        return Moments(*step(inputs, self.window.size, self.window.stride, across_positions, self.backend))
 
     def _windows_per_child(self) -> Tensor:
         """[H, W, 1], and 1 for a child that no window sees."""
@@ -40,6 +41,13 @@ class FusedVotes(Votes):
         seen = self.window.positions(height, width, self.poses.device).flatten()
         counts = self.poses.new_zeros(height * width).index_add(0, seen, self.poses.new_ones(len(seen)))
         return counts.clamp_min(1).view(height, width, 1)
+
+
+def _recorded(tensors: list[Tensor]) -> bool:
+    """Whether autograd, a compiler or a tracer has to see a call on these tensors."""
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._is_tracing():
+        return True
+    return type(tensors[0]) is not Tensor or torch.overrides.has_torch_function(tensors)
 
 
 def _checked(inputs: list[Tensor], window: Window) -> tuple[Tensor, Tensor, Tensor, Window, Gaussians | None]:
@@ -60,9 +68,11 @@ def _checked_moments(tensors: list[Tensor], inputs: list[Tensor], window: Window
     return Moments(*(kernel_input(*field, inputs[0].device) for field in fields))
 
 
-@torch.library.custom_op("capsulate::em_step", mutates_args=())
-def _step(inputs: list[Tensor], size: int, stride: int, across_positions: bool, backend: str) -> list[Tensor]:
+def _run_step(inputs: list[Tensor], size: int, stride: int, across_positions: bool, backend: str) -> list[Tensor]:
     return list(kernels("em_routing", backend).forward(*_checked(inputs, Window(size, stride)), across_positions))
+
+
+_step = torch.library.custom_op("capsulate::em_step", _run_step, mutates_args=())
 
 
 @torch.library.custom_op("capsulate::em_step_backward", mutates_args=())
