@@ -91,12 +91,16 @@ def check_em_step(case, routed, across_positions, backend, device="cpu", seed=0)
     assert_matches_reference(step, em_inputs(case, routed, seed), backend, device)
 
 
-def check_dynamic_routing(case, iterations, backend, device="cpu", seed=0):
+def dynamic_inputs(case, seed=0):
     generator = torch.Generator().manual_seed(seed)
-    inputs = {
+    return {
         "poses": torch.randn(case.images, case.children, 8, generator=generator),
         "weight": 0.3 * torch.randn(case.children, case.parents, case.size, 8, generator=generator),
     }
-    assert_matches_reference(
-        lambda poses, weight: {"parents": dynamic_routing(poses, weight, iterations)}, inputs, backend, device
-    )
+
+
+def check_dynamic_routing(case, iterations, backend, device="cpu", seed=0):
+    def route(poses, weight):
+        return {"parents": dynamic_routing(poses, weight, iterations)}
+
+    assert_matches_reference(route, dynamic_inputs(case, seed), backend, device)

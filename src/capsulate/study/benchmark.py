@@ -104,9 +104,9 @@ def benchmark(
     place = find_device(conform("device", device, str))
 
     def build(name: str) -> Model:
-        shape = 1, *(sides or ((24, 24) if name == "matrix" else (28, 28)))
+        height, width = sides or ((24, 24) if name == "matrix" else (28, 28))
         try:
-            return create_model(name, shape, classes, **model_options)
+            return create_model(name, (1, height, width), classes, **model_options)
         except CapsulateError as error:
             hint = " The settings go to every model; to time only some, name them." * (len(names) > 1)
             raise CapsulateError(f"{name}: {error}{hint}") from None

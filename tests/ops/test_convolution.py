@@ -1,0 +1,42 @@
+"""The Toom-Cook convolution against conv2d."""
+
+from unittest import mock
+
+import pytest
+import torch
+from torch.nn import functional as F
+
+from capsulate.ops import convolution, convolve, use_backend
+
+
+def results(function, features, weight, bias, stride):
+    leaves = [tensor.detach().requires_grad_() for tensor in (features, weight, bias)]
+    output = function(*leaves, stride)
+    gradient = torch.randn(output.shape, generator=torch.Generator().manual_seed(1)).to(output)
+    return output, *torch.autograd.grad(output, leaves, gradient)
+
+
+@pytest.mark.parametrize(("window", "stride"), [(9, 2), (5, 1), (7, 1), (8, 2), (10, 3), (13, 2)])
+@pytest.mark.parametrize(("height", "width"), [(20, 20), (28, 15), (13, 24), (41, 13)])
+def test_outputs_and_gradients(height, width, window, stride):
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 5, height, width).relu(), torch.randn(3, 5, window, window), torch.randn(3)
+    exact = results(F.conv2d, *(tensor.double() for tensor in inputs), stride)
+    for actual, expected in zip(results(convolution.toom_cook, *inputs, stride), exact, strict=True):
+        assert actual.shape == expected.shape
+        assert (actual - expected).norm() <= 3e-5 * expected.norm()
+
+
+def test_only_large_float32_batches_on_the_cpu_backend_take_it():
+    features, weight = torch.zeros(32, 1, 20, 20), torch.zeros(1, 1, 9, 9)
+    with mock.patch.object(convolution, "toom_cook", wraps=convolution.toom_cook) as fast:
+        convolve(features[:1], weight, None, 2)
+        convolve(features.double(), weight.double(), None, 2)
+        convolve(features, weight[..., :3, :3], None, 2)
+        with use_backend("reference"):
+            convolve(features, weight, None, 2)
+        with torch.autocast("cpu", torch.bfloat16):
+            convolve(features, weight, None, 2)
+        assert not fast.called
+        assert convolve(features, weight, None, 2).shape == (32, 1, 6, 6)
+        assert fast.called

@@ -1,0 +1,95 @@
+"""The CPU kernels against the float64 reference, in every output and gradient."""
+
+from copy import deepcopy
+
+import pytest
+import torch
+from gpu import checks
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from routing_cases import (
+    DYNAMIC_CASES,
+    EM_CASES,
+    DynamicCase,
+    EMCase,
+    assert_matches_reference,
+    check_dynamic_routing,
+    check_em_step,
+    em_inputs,
+)
+
+from capsulate.nn import Capsules, ClassCapsules, ConvCapsules
+from capsulate.ops import Window
+
+CPU = {"backend": "cpu", "device": "cpu"}
+seeded = settings(max_examples=40, derandomize=True, database=None, deadline=None)
+
+
+@pytest.mark.parametrize("across_positions", [False, True])
+@pytest.mark.parametrize("routed", [False, True])
+@pytest.mark.parametrize("case", EM_CASES, ids=str)
+def test_em_step(case, routed, across_positions):
+    check_em_step(case, routed, across_positions, "cpu")
+
+
+@pytest.mark.parametrize("iterations", [1, 2, 3, 4])
+@pytest.mark.parametrize("variant", ["hasani", "hinton", "normalized", "variational"])
+@pytest.mark.parametrize("case", EM_CASES[:3], ids=str)
+def test_em_layer(case, variant, iterations):
+    torch.manual_seed(0)
+    types, options = (case.child_types, case.parent_types), {"iterations": iterations, "variant": variant}
+    layer = ConvCapsules(*types, *case.window, **options) if case.window.size else ClassCapsules(*types, **options)
+
+    def route(poses, activations, **parameters):
+        return torch.func.functional_call(
+            deepcopy(layer).to(poses), parameters, (Capsules(poses, activations),)
+        )._asdict()
+
+    assert_matches_reference(route, em_inputs(case, routed=False) | dict(layer.named_parameters()), "cpu")
+
+
+@st.composite
+def em_cases(draw):
+    window = Window(draw(st.integers(0, 3)), draw(st.integers(1, 3)))
+    height, width = (draw(st.integers(max(window.size, 1), 7)) for _ in range(2))
+    return EMCase(draw(st.integers(1, 4)), height, width, draw(st.integers(1, 9)), draw(st.integers(1, 26)), window)
+
+
+@seeded
+@given(em_cases(), st.booleans(), st.booleans(), st.integers(0, 999))
+def test_em_step_of_any_shape(case, routed, across_positions, seed):
+    check_em_step(case, routed, across_positions, "cpu", seed=seed)
+
+
+@pytest.mark.parametrize("routed", [False, True])
+def test_votes_that_agree(routed):
+    checks.check_collapsed_votes(routed, **CPU)
+
+
+@pytest.mark.parametrize("across_positions", [False, True])
+def test_faint_children_and_dead_parents(across_positions):
+    for scale in 0, 1e-9, 1e-4:
+        checks.check_faint_children(scale, True, across_positions, **CPU)
+        checks.check_faint_children(scale, False, across_positions, **CPU)
+    checks.check_dead_parent(-1e4, across_positions, **CPU)
+    checks.check_huge_scores(across_positions, **CPU)
+
+
+@pytest.mark.parametrize("iterations", [1, 2, 3, 4, 5])
+@pytest.mark.parametrize("case", DYNAMIC_CASES, ids=str)
+def test_dynamic_routing(case, iterations):
+    check_dynamic_routing(case, iterations, "cpu")
+
+
+def test_those_cases_have_every_capsule_size_of_the_models():
+    assert {case.size for case in DYNAMIC_CASES} >= {16, 12, 10}
+
+
+@seeded
+@given(
+    st.builds(DynamicCase, st.integers(1, 300), st.integers(1, 12), st.integers(1, 13), st.integers(1, 19)),
+    st.integers(1, 3),
+    st.integers(0, 999),
+)
+def test_dynamic_routing_of_any_shape(case, iterations, seed):
+    check_dynamic_routing(case, iterations, "cpu", seed=seed)
