@@ -15,8 +15,8 @@ from capsulate.validation import require, require_between
 
 Trunk = Literal["stem", "plain", "residual", "backbone"]
 
-_WIDTHS = {"stem": (64,), "plain": (32, 64), "residual": (24, 64, 96), "backbone": ()}
-_STRIDES = {"stem": (2,), "plain": (1, 2), "residual": (1, 2, 2), "backbone": ()}
+_WIDTHS = {"stem": (64,), "plain": (32, 64, 64), "residual": (24, 64, 96), "backbone": ()}
+_STRIDES = {"stem": (2,), "plain": (1, 2, 2), "residual": (1, 2, 2), "backbone": ()}
 _LARGEST_PROBE = 1024
 
 
@@ -42,8 +42,8 @@ class TrunkOptions(Options):
             trunk_widths=_WIDTHS[self.trunk],
             trunk_strides=(*_STRIDES[self.trunk], *[1] * stages)[:stages],
             trunk_depth=2 if residual else None,
-            # The residual trunk has already halved the grid twice.
-            windows=(3, *[1 if residual else 3] * layers)[:layers],
+            # These trunks have already halved the grid twice.
+            windows=(3, *[1 if self.trunk in ("plain", "residual") else 3] * layers)[:layers],
             strides=(2, *[1] * layers)[:layers],
         )
         require(1 <= len(self.types) <= 32, "types takes 1 to 32 values: the primary layer's, then each next layer's.")
