@@ -47,7 +47,7 @@ def test_train_uses_the_bundled_sample_and_keeps_results_apart_from_progress(com
         ("train --model cnn --variant hinton", "no option variant"),
         ("train --recipe hasani-yale", "Did you mean hasani-yale-b"),
         ("train --recipe missing.toml", "no recipe file"),
-        ("train --size 8", "smallest size that works is 13×13"),
+        ("train --size 8", "smallest size that works is 9×9"),
         ("train --backend triton --device cpu", "needs a cuda device"),
         ("train --device cuda:99", "no cuda:99"),
         ("train --rotate 400", "180"),
