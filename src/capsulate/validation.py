@@ -1,7 +1,6 @@
 """Checking settings that come from a file, a flag or a call against the annotations of a dataclass."""
 
 import difflib
-import math
 import numbers
 from collections.abc import Iterable, Mapping
 from dataclasses import fields
@@ -52,12 +51,16 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
         require(... in arguments or len(items) == len(arguments), f"{name} takes {len(arguments)} values, not {value}.")
         return tuple(conform(name, item, arguments[0]) for item in items)
     if origin in (int, float):
-        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and -math.inf < value < math.inf
+        number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
         fits = number and (origin is float or value == int(value))
     else:
         fits = isinstance(value, origin)
     require(fits, f"{name} must be {_NOUNS[origin]}, not {value!r}.")
     return origin(value)
+
+
+def _is_finite(number: Any) -> bool:
+    return bool(abs(number) < 1e300)  # math.isfinite raises on an integer that no float can hold
 
 
 def from_mapping(kind: type[T], values: Mapping[str, Any], what: str) -> T:

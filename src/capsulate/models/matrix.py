@@ -10,7 +10,6 @@ from torch.nn import functional as F
 from capsulate.models.base import Model, Shape
 from capsulate.models.trunks import TrunkOptions, build_trunk
 from capsulate.nn import Capsules, ClassCapsules, ConvCapsules, PrimaryCapsules, Routing, spread_loss
-from capsulate.nn.norm import BatchNorm
 from capsulate.nn.routing import routing_for
 from capsulate.validation import require, require_between
 
@@ -66,9 +65,6 @@ class MatrixCapsuleNetwork(Model):
             *(ConvCapsules(a, b, k, s, iterations=n, variant=rule, pose_size=size) for a, b, k, s, n in layers)
         )
         self.head = ClassCapsules(types[-1], classes, iterations=options.iterations[-1], variant=rule, pose_size=size)
-        if rule.batch_norm == "affine":
-            # No loss reads the class poses, so a scale and shift on them would never get a gradient.
-            self.head.pose_norm = BatchNorm(classes * size**2, affine=False)
 
     def _last_children(self, images: Tensor) -> Capsules:
         children: Capsules = self.convolutional(self.primary(self.trunk(self.prepare(images))))

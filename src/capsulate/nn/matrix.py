@@ -43,8 +43,10 @@ class RoutedCapsules(nn.Module):
         for name in self.routing.biases:
             self.register_parameter(name, nn.Parameter(torch.zeros(parents)))
         if self.routing.batch_norm != "none":
-            self.pose_norm = BatchNorm(parents * pose_size**2, affine=self.routing.batch_norm == "affine")
-            self.logit_norm = BatchNorm(parents, affine=self.routing.batch_norm == "affine")
+            affine = self.routing.batch_norm == "affine"
+            # No loss reads the class poses, so a scale and shift on them would never get a gradient.
+            self.pose_norm = BatchNorm(parents * pose_size**2, affine=affine and window.size > 0)
+            self.logit_norm = BatchNorm(parents, affine=affine)
 
     def route(self, children: Capsules) -> tuple[Tensor, Tensor]:
         """Parents' poses [N, Y, X, types, entries], and their activations before the sigmoid [N, Y, X, types]."""
