@@ -20,7 +20,7 @@ lint: .venv/installed-for-tests
 gpu:
 	$(PYTHON) -c "import torch, triton; assert torch.cuda.is_available(), 'This torch sees no CUDA device'"
 	PYTHONPATH=src $(PYTHON) -m pytest tests/gpu
-	PYTHONPATH=src $(PYTHON) -m capsulate benchmark --device cuda
+	PYTHONPATH=src $(PYTHON) -m capsulate benchmark --device cuda --model matrix residual-capsnet --compile
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

@@ -14,7 +14,7 @@ from capsulate.training.trainer import Trainer
 
 
 def gradients(data, group):
-    """By model, after two steps on uneven shares with BatchNorm frozen. DDP misses a lost gradient only at the second."""
+    """By model, after two steps on uneven shares with BatchNorm frozen. A lost gradient stops the second."""
     found = {}
     cases = {
         "normalized": ("matrix", {}),

@@ -3,6 +3,9 @@
 import io
 from dataclasses import asdict
 from pathlib import Path
+from typing import Annotated
+
+from cyclopts import Parameter
 
 from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
 from capsulate.cli.output import say, say_json, say_table
@@ -65,29 +68,30 @@ def benchmark(
     classes: Whole = 10,
     device: str = "auto",
     repeats: Whole = 3,
-    no_compile: bool = False,
+    compile: Annotated[bool | None, Parameter(negative="--no-compile")] = None,
     json: bool = False,
     flags: ArchitectureFlags = None,
 ) -> None:
     """Time forward and backward on the kernel, the reference, and the reference under torch.compile.
 
     Args:
-        model: One or more. Default: every capsule model
+        model: One or more. Default: every capsule model, or matrix if its architecture is changed
         batch_size: Default: 128 for matrix, 100 for the others
         size: As 40 or HEIGHTxWIDTH. Default: 24 for matrix, 28 for the others
         classes: Default 10
         device: auto, cpu, cuda, cuda:N or mps
         repeats: Timed passes of each. Default 3
-        no_compile: Leave out torch.compile, which takes minutes
+        compile: Time torch.compile too, which takes minutes for each model. Default: for matrix alone
         json: Print one JSON object
     """
+    from capsulate.study.benchmark import MODELS
     from capsulate.study.benchmark import benchmark as measure
     from capsulate.training.presets import by_layer
 
-    settings = by_layer(read_settings({"size": size, **given(flags)}), "matrix" if model in (None, ["matrix"]) else "")
-    settings |= {"models": tuple(model)} if model else {}
+    names = model or (["matrix"] if given(flags) else MODELS)
+    settings = by_layer(read_settings({"size": size, **given(flags)}), "matrix" if "matrix" in names else "")
     result = measure(
-        batch=batch_size, classes=classes, device=device, compiled=not no_compile, repeats=repeats, **settings
+        names, batch=batch_size, classes=classes, device=device, compiled=compile, repeats=repeats, **settings
     )
     if json:
         say_json(asdict(result))

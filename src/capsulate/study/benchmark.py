@@ -79,7 +79,7 @@ def benchmark(
     size: int | tuple[int, int] | None = None,
     classes: int = 10,
     device: str = "auto",
-    compiled: bool = True,
+    compiled: bool | None = None,
     repeats: int = 3,
     **model_options: Any,
 ) -> Benchmark:
@@ -91,7 +91,8 @@ def benchmark(
         size: A side, or (height, width). By default 24 for `matrix`, and 28 for the others.
         classes: How many there are.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. On CUDA the kernel is Triton's.
-        compiled: Whether to time the reference under torch.compile too, which takes minutes to compile.
+        compiled: Whether to time the reference under torch.compile too. That takes minutes for each model, so by
+            default it is done for `matrix` alone.
         repeats: Timed passes after a warm-up. The shortest counts.
         model_options: Those of `create_model`, for every one of `models`.
     """
@@ -119,7 +120,8 @@ def benchmark(
         for name in names:
             torch.default_generator.manual_seed(0)
             images = batch or (128 if name == "matrix" else 100)
-            timings += _time_model(build(name).to(place), images, place, compiled, repeats)
+            also_compiled = name == "matrix" if compiled is None else compiled
+            timings += _time_model(build(name).to(place), images, place, also_compiled, repeats)
     return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
 
 
