@@ -48,7 +48,8 @@ def line_chart(
     if up.lower().endswith("accuracy"):
         axes.yaxis.set_major_formatter(PercentFormatter(1))
         low, high = axes.get_ylim()
-        axes.set_ylim(max(low, 0) if floor is None else floor, min(high, 1.005))
+        low = max(low, 0) if floor is None else floor
+        axes.set_ylim(low, min(high + 0.03 * (high - low), 1 + 0.03 * (1 - low)))
     if across == "Epoch":
         axes.xaxis.set_major_locator(MaxNLocator(integer=True, min_n_ticks=1))
     axes.set(xlabel=across, ylabel=up)
