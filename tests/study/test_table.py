@@ -102,12 +102,12 @@ def test_one_seed_recommends_nothing():
     assert "One seed cannot tell" in table.verdict()[-1]
 
 
-def test_a_difference_is_never_claimed_where_scipy_finds_none():
-    random, found, missed = np.random.default_rng(0), 0, 0
+def test_differences_are_judged_as_by_scipys_welch_test():
+    random, verdicts = np.random.default_rng(0), []
     for _ in range(300):
-        low, high = (random.normal(mean, random.uniform(0.5, 2), random.integers(3, 9)) for mean in (0, 2.5))
-        ours = measurably_worse(*(Estimate(each.mean(), each.std(ddof=1), len(each)) for each in (low, high)))
+        low, high = (random.normal(mean, random.uniform(0.5, 2), random.integers(2, 9)) for mean in (0, 2.5))
         p = scipy.stats.ttest_ind(low, high, equal_var=False, alternative="less").pvalue
-        assert not ours or p < 0.0253
-        found, missed = found + ours, missed + (p < 0.025 and not ours)
-    assert missed < found / 10
+        if abs(p - 0.025) > 0.001:
+            verdicts.append(measurably_worse(*(Estimate(x.mean(), x.std(ddof=1), len(x)) for x in (low, high))))
+            assert verdicts[-1] == (p < 0.025)
+    assert 100 < sum(verdicts) < 200

@@ -7,6 +7,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
+import numpy as np
+
 from capsulate.training.run import Run
 from capsulate.training.state import Epoch
 
@@ -20,8 +22,8 @@ FIGURES = {
     "test_accuracy": ("Test", ".2%"),
     "seconds_per_epoch": ("Seconds an epoch", ".2f"),
 }
-# Student's t at 97.5%, by degrees of freedom. Between two entries the larger value holds.
-_T = {1: 12.71, 2: 4.30, 3: 3.18, 4: 2.78, 5: 2.57, 6: 2.45, 7: 2.36, 8: 2.31, 10: 2.23, 15: 2.13, 30: 2.04}
+# Student's t at 97.5%, by degrees of freedom. Between entries its logarithm is nearly linear in their inverse.
+_T = {math.inf: 1.960, 10: 2.228, 5: 2.571, 3: 3.182, 2: 4.303, 1.5: 6.017, 1: 12.706}
 _DEFAULT_THRESHOLD = 0.98  # of the best accuracy
 
 
@@ -190,7 +192,7 @@ def measurably_worse(candidate: Estimate, best: Estimate) -> bool:
     if not first + second:
         return candidate.mean < best.mean
     freedom = (first + second) ** 2 / (first**2 / (candidate.seeds - 1) + second**2 / (best.seeds - 1))
-    critical = _T[max(entry for entry in _T if entry <= round(freedom, 6))]
+    critical = math.exp(np.interp(1 / freedom, [1 / entry for entry in _T], np.log(list(_T.values()))))
     return best.mean - candidate.mean > critical * math.sqrt(first + second)
 
 
