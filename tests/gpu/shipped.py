@@ -12,6 +12,8 @@ EM_LAYERS = {
     "belgium-ts second": EMCase(16, 9, 9, 16, 16, Window(3, 1)),
     "belgium-ts classes": EMCase(16, 7, 7, 16, 62, Window()),
     "yale-b classes": EMCase(32, 7, 7, 16, 38, Window()),
+    "default first": EMCase(64, 7, 7, 8, 16, Window(3, 2)),
+    "default second": EMCase(64, 3, 3, 16, 16, Window(1, 1)),
 }
 DYNAMIC_LAYERS = {
     "capsnet mnist": DynamicCase(100, 1152, 10, 16),

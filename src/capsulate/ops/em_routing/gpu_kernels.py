@@ -14,7 +14,9 @@ import triton.language as tl
 from capsulate.ops.em_routing import step
 
 MASS_EPSILON = tl.constexpr(step.MASS_EPSILON)
-ROW, INNER, COLUMN, CHILD, PARENT = (tl.constexpr(axis) for axis in range(5))
+# Triton deals a load's last axes to the threads first, but 3.6 its first. There the tile is mirrored, or it spills.
+MIRRORED = tl.constexpr(triton.__version__.startswith("3.6."))
+ROW, INNER, COLUMN, CHILD, PARENT = (tl.constexpr(4 - axis if MIRRORED else axis) for axis in range(5))
 # Where each field starts in a site's record, [RECORD_ROWS, PARENTS].
 CENTRE, LINEAR, QUADRATIC, MEAN, PRECISION, CONSTANT, BIAS, RECORD_ROWS = (
     tl.constexpr(row) for row in (0, 16, 32, 48, 64, 80, 81, 82)
@@ -38,6 +40,12 @@ def _along(AXIS: tl.constexpr, SIZE: tl.constexpr):
 @triton.jit
 def _entries(FIRST: tl.constexpr, SECOND: tl.constexpr):
     return _along(FIRST, 4) * 4 + _along(SECOND, 4)
+
+
+@triton.jit
+def _zero_matrices(like, FIRST: tl.constexpr, SECOND: tl.constexpr):
+    """A 4×4 matrix along these axes for each thread."""
+    return tl.zeros_like(like + _entries(FIRST, SECOND)).to(tl.float32)
 
 
 @triton.jit
@@ -157,9 +165,9 @@ def sum_moments(
     children = _window(layer)[0]
     if mean_ptr is not None:
         gaussians = _load_gaussians(mean_ptr, precision_ptr, bias_ptr, site, parent, parent_types)
-    mass = tl.zeros((1, 1, 1, CHILDREN, PARENTS), tl.float32)
-    centre = tl.zeros((4, 1, 4, CHILDREN, PARENTS), tl.float32)
-    scatter = tl.zeros((4, 1, 4, CHILDREN, PARENTS), tl.float32)
+    mass = tl.zeros_like(lane).to(tl.float32)
+    centre = _zero_matrices(lane, ROW, COLUMN)
+    scatter = _zero_matrices(lane, ROW, COLUMN)
     for first in range(0, children, CHILDREN):
         index, votes = _cast_votes(poses_ptr, weight_ptr, site, first + lane, parent, layer, PARENTS)
         weights = tl.load(activations_ptr + index, first + lane < children, 0.0)
@@ -261,9 +269,9 @@ def parent_gradients(
     children = _window(layer)[0]
     polynomial, gaussians = _load_record(records_ptr, site, parent, PARENTS)
     mean, precision = gaussians[:2]
-    d_bias = tl.zeros((1, 1, 1, CHILDREN, PARENTS), tl.float32)
-    pull = tl.zeros((4, 1, 4, CHILDREN, PARENTS), tl.float32)
-    spread = tl.zeros((4, 1, 4, CHILDREN, PARENTS), tl.float32)
+    d_bias = tl.zeros_like(lane).to(tl.float32)
+    pull = _zero_matrices(lane, ROW, COLUMN)
+    spread = _zero_matrices(lane, ROW, COLUMN)
     for first in range(0, children, CHILDREN):
         index, votes = _cast_votes(poses_ptr, weight_ptr, site, first + lane, parent, layer, PARENTS)
         assignments = _assign(votes, gaussians, normalisers_ptr, index)
@@ -301,7 +309,7 @@ def child_gradients(
     own_row = tl.program_id(0) * CHILDREN + _along(CHILD, CHILDREN)
     weight_row = tl.minimum(tl.program_id(0) * CHILDREN + lane, weight_rows - 1)
     weight = _load_weight(weight_ptr, weight_row, parent, PARENTS)
-    d_weight = tl.zeros((1, 4, 4, CHILDREN, PARENTS), tl.float32)
+    d_weight = _zero_matrices(lane, INNER, COLUMN)
     first = tl.program_id(1) * chunk
     for visit in range(first, tl.minimum(first + chunk, visits)):
         site, child = visit // visits_per_site, visit % visits_per_site * weight_rows + weight_row
