@@ -89,6 +89,10 @@ def test_the_cheapest_schedule_that_is_level_with_the_best_is_recommended():
     assert "cannot tell" not in " ".join(Table.of([*best, *worse]).verdict())
 
 
+def test_an_erratic_schedule_is_not_excused_by_its_spread():
+    assert Table.of([*runs("a-212", 9, 0.99, 0.99, 0.98), *runs("a-222", 5, 0.72, 0.08, 0.11)]).recommended == "a-212"
+
+
 def test_test_accuracy_has_no_say():
     outcomes = [
         run(name, seed, [val + seed / 1000], test=1 - val) for name, val in [("a", 0.9), ("b", 0.5)] for seed in (0, 1)

@@ -24,6 +24,7 @@ FIGURES = {
 }
 # Student's t at 97.5%, by degrees of freedom. Between entries its logarithm is nearly linear in their inverse.
 _T = {math.inf: 1.960, 10: 2.228, 5: 2.571, 3: 3.182, 2: 4.303, 1.5: 6.017, 1: 12.706}
+_LARGEST_GAP = 0.05  # or a schedule that fails on some seeds would hide in its own spread
 _DEFAULT_THRESHOLD = 0.98  # of the best accuracy
 
 
@@ -154,7 +155,8 @@ class Table:
     def _level_with_best(self) -> list[Row]:
         schedules = self._schedules
         repeated = (row for row in schedules if min(row.accuracy.seeds, schedules[0].accuracy.seeds) > 1)
-        return [row for row in repeated if not measurably_worse(row.accuracy, schedules[0].accuracy)]
+        close = (row for row in repeated if schedules[0].accuracy.mean - row.accuracy.mean <= _LARGEST_GAP)
+        return [row for row in close if not measurably_worse(row.accuracy, schedules[0].accuracy)]
 
     @property
     def recommended(self) -> str | None:
