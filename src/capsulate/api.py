@@ -11,12 +11,12 @@ from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier, Ensemble
+from capsulate.inference.classifier import read_classifier
 from capsulate.inference.ensemble import Combination
-from capsulate.inference.model_file import read_model
 from capsulate.study.grid import Schedule, configurations
 from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
-from capsulate.training.group import joined, restarts
+from capsulate.training.group import joined, process_count, restarts
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
 from capsulate.validation import conform, require
@@ -104,13 +104,11 @@ def sweep(
         controls: Whether to add the `cnn` model, and the schedule without routing.
         settings: As for `train`. `seed` is the first seed.
     """
-    require(int(os.environ.get("WORLD_SIZE", 1)) == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
+    require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
     schedules = [iterations] if isinstance(iterations, str | int) else iterations
     base, _ = choose_recipe(recipe, {"data": data, **settings})
-    up_to, names = (
-        conform("max_iterations", max_iterations, int | None),
-        [variants] if isinstance(variants, str) else variants,
-    )
+    up_to = conform("max_iterations", max_iterations, int | None)
+    names = [variants] if isinstance(variants, str) else variants
     finished = run_sweep(
         Path(out),
         base,
@@ -141,7 +139,7 @@ def load(
     """
     require(backbone is None or not others, "Load each model with its own backbone, and join them in an Ensemble.")
     require(others or combine == "probabilities", "combine has no effect on one model. Add another, as with --with.")
-    members = [Classifier(*read_model(Path(path), backbone)) for path in (model, *others)]
+    members = [read_classifier(path, backbone) for path in (model, *others)]
     return Ensemble(members, combine) if others else members[0]
 
 

@@ -1,16 +1,17 @@
 """A trained model with everything that it needs to name an image."""
 
 import math
+import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import Preprocessing
 from capsulate.inference.export import export_onnx
-from capsulate.inference.model_file import write_model
+from capsulate.inference.model_file import read_model, write_model
 from capsulate.inference.predictor import Outputs, Predictor
 from capsulate.models import Model
 from capsulate.ops import backend_for
@@ -53,6 +54,11 @@ class Classifier(Predictor):
         logits = infer_logits(self.model, images[self.preprocessing], self.preprocessing)
         require(logits.isfinite().all(), "The model's output is not finite. Its weights are damaged; train it again.")
         return Outputs(logits.argmax(1), self.model.scores(logits), (logits.double() / self.temperature).softmax(1))
+
+
+def read_classifier(path: str | os.PathLike[str], backbone: nn.Module | None = None) -> Classifier:
+    """From a model file, or a run folder that holds one."""
+    return Classifier(*read_model(Path(path), backbone))
 
 
 @torch.no_grad()

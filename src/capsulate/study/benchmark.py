@@ -11,12 +11,12 @@ from torch import Tensor
 
 from capsulate.console import notify
 from capsulate.errors import CapsulateError
-from capsulate.memory import machine_memory, require_memory
+from capsulate.memory import require_memory
 from capsulate.models import Model, create_model, model_type
 from capsulate.models.vector import SingleHeadModel
 from capsulate.ops import Backend, use_backend
 from capsulate.study.benchmark_meters import best_seconds, describe_machine, matmul_gflops, peak_bytes
-from capsulate.training.budget import step_memory
+from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
 from capsulate.validation import conform, require
 
@@ -129,7 +129,7 @@ def _time_model(model: Model, batch: int, device: torch.device, compiled: bool, 
     kernel: Backend = "cpu" if device.type == "cpu" else "triton"
     obstacles = dict.fromkeys([kernel, "reference", *[COMPILED] * compiled], "")
     obstacles[kernel] = _why_no_kernel(model, device)
-    room = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine_memory()
+    room = device_memory(device)
     with use_backend("reference" if obstacles[kernel] else kernel):
         require_memory(step_memory(model, batch), f"A batch of {batch:,} for {model.name}", _REMEDY, room)
     with use_backend("reference"):

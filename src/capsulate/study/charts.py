@@ -2,7 +2,7 @@
 
 import base64
 import io
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import matplotlib
@@ -60,8 +60,7 @@ def line_chart(
 
 def assignment_chart(assignments: Sequence[Tensor]) -> str:
     """A panel for each iteration's [images, ..., children, parents], of the first image and the middle position."""
-    shown: Mapping[int, Tensor] = dict(enumerate(assignments, 1))
-    shown = {number: each for number, each in shown.items() if number <= 3 or number == len(assignments)}
+    shown = {number: each for number, each in enumerate(assignments, 1) if number <= 3 or number == len(assignments)}
     panels = {}
     for number, each in shown.items():
         panel = each[0]

@@ -11,8 +11,7 @@ from capsulate import console
 from capsulate.data import Dataset, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier, Evaluation
-from capsulate.inference.classifier import infer_logits
-from capsulate.inference.model_file import read_model
+from capsulate.inference.classifier import infer_logits, read_classifier
 from capsulate.models.vector import VectorModel
 from capsulate.ops import length
 from capsulate.study.charts import Line, assignment_chart, line_chart, picture
@@ -45,7 +44,7 @@ def write_run_report(run: Run, dataset: Dataset | None = None, backbone: nn.Modu
         curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
     analysis, missing = None, None
     try:
-        classifier = Classifier(*read_model(run.path, backbone))
+        classifier = read_classifier(run, backbone)
         dataset = dataset or dataset_of(recipe)
         same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
         require(same, f"The classes of {recipe.data} have changed since this run.")

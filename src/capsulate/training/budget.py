@@ -6,12 +6,16 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from capsulate.memory import require_memory
+from capsulate.memory import machine_memory, require_memory
 from capsulate.models import Model
 
 _BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
 _PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
 _LARGEST_PROBED_SIDE = 64
+
+
+def device_memory(device: torch.device) -> float:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else machine_memory()
 
 
 def require_room_for_weights(build: Callable[[], Model]) -> None:
@@ -22,8 +26,7 @@ def require_room_for_weights(build: Callable[[], Model]) -> None:
 
 
 def require_room_for_step(model: Model, batch_size: int) -> None:
-    device = next(model.parameters()).device
-    available = torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None
+    available = device_memory(next(model.parameters()).device)
     _, height, width = model.input_shape
     what = f"A batch of {batch_size:,} images of {height}×{width} with {model.classes:,} classes"
     require_memory(step_memory(model, batch_size), what, "Use a smaller --batch-size or --size.", available)

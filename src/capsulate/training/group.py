@@ -74,7 +74,7 @@ class Group:
 @contextmanager
 def joined() -> Iterator[Group]:
     """Join the group that the environment describes. Only its leader speaks."""
-    if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+    if process_count() == 1:
         yield Group()
         return
     ours = not dist.is_initialized()
@@ -93,10 +93,14 @@ def joined() -> Iterator[Group]:
             dist.destroy_process_group()
 
 
+def process_count() -> int:
+    return int(os.environ.get("WORLD_SIZE", 1))
+
+
 def restarts() -> int:
     """How often `torchrun` has started this command again after losing a worker."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
 def is_leader() -> bool:
-    return int(os.environ.get("WORLD_SIZE", 1)) == 1 or int(os.environ.get("RANK", 0)) == 0
+    return process_count() == 1 or int(os.environ.get("RANK", 0)) == 0

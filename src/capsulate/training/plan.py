@@ -12,7 +12,7 @@ from torch import nn
 
 from capsulate.data import Augmentation, DataOptions, Dataset, load_dataset
 from capsulate.inference import Classifier
-from capsulate.inference.model_file import read_model
+from capsulate.inference.classifier import read_classifier
 from capsulate.models import Model, Options, create_model, model_options
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_weights
@@ -45,7 +45,7 @@ def choose_recipe(
         require(given.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
     if (source := (from_file | given).get("start_from")) is None:
         return compose(from_file, given), None
-    start = Classifier(*read_model(Path(source), backbone))
+    start = read_classifier(source, backbone)
     absolute = {"start_from": str(Path(source).resolve())}
     # A run's own recipe names its start, and already holds all that was taken from it or changed.
     layers = (settings_of(start), from_file) if "start_from" in from_file else (from_file, settings_of(start))
@@ -53,7 +53,7 @@ def choose_recipe(
 
 
 def start_of(recipe: Recipe) -> Classifier | None:
-    return None if recipe.start_from is None else Classifier(*read_model(Path(recipe.start_from)))
+    return None if recipe.start_from is None else read_classifier(recipe.start_from)
 
 
 def augmentation_of(recipe: Recipe) -> Augmentation:

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate.ops.em_routing import cpu_kernels
-from capsulate.ops.em_routing.step import Gaussians, Moments, Window
+from capsulate.ops.em_routing.step import Gaussians, Moments, Window, children_per_parent
 from capsulate.ops.threads import flat, launch, share_count
 
 _UNUSED = flat(*torch.empty(3, 0, dtype=torch.float32, device="cpu"))
@@ -37,8 +37,7 @@ def _arguments(
 
 
 def _shares(items: int, poses: Tensor, weight: Tensor, window: Window, moments: Moments) -> int:
-    children = len(weight) * (1 if window.size else poses.shape[1] * poses.shape[2])
-    return share_count(items, children * moments.mass.numel())
+    return share_count(items, children_per_parent(poses, weight, window) * moments.mass.numel())
 
 
 def forward(

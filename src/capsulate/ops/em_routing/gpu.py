@@ -10,7 +10,7 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from capsulate.ops.em_routing import gpu_kernels as kernels
-from capsulate.ops.em_routing.step import Gaussians, Moments, Window, parent_shape
+from capsulate.ops.em_routing.step import Gaussians, Moments, Window, children_per_parent, parent_shape
 
 WARP = 32
 # More warps would leave each thread too few registers.
@@ -93,7 +93,7 @@ class _Layer:
         self.poses, self.activations, self.weight, self.window = poses, activations, weight, window
         *self.grid, self.parent_types = parent_shape(poses, activations, weight, window)
         self.sites = math.prod(self.grid)
-        self.children = len(weight) if window.size else math.prod(poses.shape[1:4])
+        self.children = children_per_parent(poses, weight, window)
         self.padded_parents = next_power_of_2(self.parent_types)
         parents_last = torch.nn.functional.pad(weight.flatten(2).mT, (0, self.padded_parents - self.parent_types))
         self.inputs = poses, activations, parents_last.contiguous()

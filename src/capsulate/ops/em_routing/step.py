@@ -77,13 +77,17 @@ def parent_shape(poses: Tensor, activations: Tensor, weight: Tensor, window: Win
     return images, *window.parent_grid(height, width), parents
 
 
+def children_per_parent(poses: Tensor, weight: Tensor, window: Window) -> int:
+    return weight.shape[0] * (1 if window.size else poses.shape[1] * poses.shape[2])
+
+
 class Votes(ABC):
     """Every child's vote for every parent that sees it. A routing rule reaches them only through `step`."""
 
     def __init__(self, poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> None:
         self.parent_types = parent_shape(poses, activations, weight, window)[-1]
         self.poses, self.activations, self.weight, self.window = poses, activations, weight, window
-        self.children_per_parent = weight.shape[0] * (1 if window.size else poses.shape[1] * poses.shape[2])
+        self.children_per_parent = children_per_parent(poses, weight, window)
 
     @abstractmethod
     def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
