@@ -66,6 +66,20 @@ def test_a_margin_gives_every_exact_crop(noise):
     assert torch.equal(crops.unique(dim=0), windows.unique(dim=0))
 
 
+@pytest.mark.parametrize("margin", [0, 1])
+def test_a_shift_alone_moves_whole_pixels_and_repeats_the_edge(noise, margin):
+    image, preprocessing = noise(3, 4 + 2 * margin, 8 + 2 * margin), Preprocessing(4, 8, 3, margin=margin)
+    shifted = Augmentation(shift=0.25)(torch.from_numpy(image).expand(3000, -1, -1, -1), preprocessing, seeded())
+    padded = np.pad(image, [(0, 0), (1, 1), (2, 2)], mode="edge")
+    windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 4, 8)).reshape(-1, 3, 4, 8)
+    assert torch.equal(shifted.unique(dim=0), (torch.tensor(windows) / 255).unique(dim=0))
+
+
+def test_a_shift_of_under_a_pixel_is_not_rounded_away():
+    moved = places(Augmentation(shift=0.01)(spots(200), WIDE, seeded())).imag
+    assert moved.max().item() == pytest.approx(0.41, rel=0.08)
+
+
 def test_the_generator_alone_decides(noise):
     images, preprocessing = torch.from_numpy(noise(5, 3, 12, 16)), Preprocessing(8, 12, 3, margin=2)
     first, again, other = (Augmentation(20, 0.1, 0.1, True)(images, preprocessing, seeded(s)) for s in (0, 0, 1))

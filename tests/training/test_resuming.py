@@ -18,7 +18,7 @@ from capsulate.files import locked
 from capsulate.training import loop
 from capsulate.training.trainer import Trainer
 
-SETTINGS = QUICK | {"rotate": 10, "margin": 1, "plateau": 1}
+SETTINGS = QUICK | {"rotate": 10, "margin": 1, "plateau": 1, "optimizer": "muon"}
 
 
 class Killed(BaseException):

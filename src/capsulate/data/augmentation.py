@@ -35,22 +35,22 @@ class Augmentation:
     def __call__(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
         """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop."""
         count, device = len(images), images.device
+        _, height, width = preprocessing.input_shape
+        corners = torch.zeros(2, count, dtype=torch.int64, device=device)
+        moved = bool(preprocessing.margin)
         if self.rotate or self.scale or self.shift:
             turn, grow, right, down = torch.rand(4, count, generator=generator, device=device) * 2 - 1
-            right, down = right * (self.shift * preprocessing.width), down * (self.shift * preprocessing.height)
-            images = _resample(images.float(), turn * math.radians(self.rotate), 1 + grow * self.scale, right, down)
-            images = images.clamp_(0, 255)
+            right, down = right * (self.shift * width), down * (self.shift * height)
+            if self.rotate or self.scale or self.shift * min(height, width) < 1:
+                radians, scale = turn * math.radians(self.rotate), 1 + grow * self.scale
+                images = _resample(images.float(), radians, scale, right, down).clamp_(0, 255)
+            else:
+                # Whole pixels keep the images as sharp as those that the model will be asked about.
+                corners, moved = -torch.stack([down, right]).round().long(), True
         if preprocessing.margin:
-            channels, height, width = preprocessing.input_shape
-            top, left = torch.randint(
-                2 * preprocessing.margin + 1, (2, count, 1, 1), generator=generator, device=device
-            )
-            rows, columns = (
-                top + torch.arange(height, device=device)[:, None],
-                left + torch.arange(width, device=device),
-            )
-            places = (rows * images.shape[3] + columns).view(count, 1, height * width).expand(-1, channels, -1)
-            images = images.flatten(2).gather(2, places).view(count, channels, height, width)
+            corners += torch.randint(2 * preprocessing.margin + 1, (2, count), generator=generator, device=device)
+        if moved:
+            images = _crop(images, corners, height, width)
         if self.flip:
             mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
             images = torch.where(mirrored, images.flip(3), images)
@@ -66,6 +66,15 @@ def warp(images: Tensor, degrees: float = 0.0, scale: float = 1.0, shift: tuple[
         raise CapsulateError(f"scale is a factor and must be above 0, not {scale!r}.")
     values = math.radians(degrees), scale, shift[0] * images.shape[3], shift[1] * images.shape[2]
     return _resample(images, *(images.new_full((len(images),), value) for value in values))
+
+
+def _crop(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
+    """From each image's top row and left column, [2, N]. The edge pixels fill what lies outside."""
+    (count, channels, held_height, held_width), (top, left) = images.shape, corners[..., None, None]
+    rows = (top + torch.arange(height, device=images.device)[:, None]).clamp(0, held_height - 1)
+    columns = (left + torch.arange(width, device=images.device)).clamp(0, held_width - 1)
+    places = (rows * held_width + columns).view(count, 1, height * width).expand(-1, channels, -1)
+    return images.flatten(2).gather(2, places).view(count, channels, height, width)
 
 
 def _resample(images: Tensor, radians: Tensor, scale: Tensor, right: Tensor, down: Tensor) -> Tensor:

@@ -56,9 +56,9 @@ class Recipe:
 
     epochs: int | None = _setting("Training", "Default: enough for the size of the data")
     batch_size: int | None = _setting("Training", "Over all processes; default 64, and 32 on small data")
-    optimizer: Literal["adamw", "adam"] = _setting("Training", "adamw, or adam with an L2 penalty", "adamw")
+    optimizer: Literal["muon", "adamw", "adam"] = _setting("Training", "muon, adamw, or adam with L2 decay", "adamw")
     learning_rate: float = _setting("Training", "At its peak", 1e-2)
-    weight_decay: float = _setting("Training", "Decoupled under adamw, an L2 weight under adam", 0.01)
+    weight_decay: float = _setting("Training", "Decoupled, or an L2 weight under adam", 0.01)
     schedule: Literal["linear", "constant"] = _setting("Training", "linear decay to zero, or constant", "linear")
     warmup: float = _setting("Training", "The share of steps over which the rate rises", 0.15)
     decay: float = _setting("Training", "Also multiply the rate by this after each epoch", 1.0)

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,6 +14,7 @@ from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import choose_device
 from capsulate.training.group import Group
+from capsulate.training.optimizers import optimizers_for
 from capsulate.training.plan import Plan, augmentation_of
 from capsulate.training.state import State
 from capsulate.validation import require
@@ -52,21 +52,12 @@ class Trainer:
         self.images, self.labels = train.images.to(self.device), train.labels.to(self.device)
         self.augmentation, self.generator = augmentation_of(recipe), torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
-        self.optimizer = self._optimizer()
+        self.optimizers = optimizers_for(recipe, self.model)
         norms = (each for each in self.model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
         self.momenta = {norm: norm.momentum for norm in norms if norm.momentum and not recipe.compile}
         self.loss: Callable[..., Tensor] = group.synchronized(Loss(self.model))
         if recipe.compile:
             self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.images.is_cuda else None)
-
-    def _optimizer(self) -> torch.optim.Optimizer:
-        recipe = self.plan.recipe
-        if recipe.optimizer == "adam":
-            return torch.optim.Adam(self.parameters.values(), weight_decay=recipe.weight_decay, fused=True)
-        matrices = [each for each in self.parameters.values() if each.ndim > 1]
-        biases_and_scales = [each for each in self.parameters.values() if each.ndim <= 1]
-        groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_scales, "weight_decay": 0.0}]
-        return torch.optim.AdamW(groups, weight_decay=recipe.weight_decay, fused=True)
 
     def _seed(self, *purpose: int) -> int:
         return int(np.random.SeedSequence([self.plan.recipe.seed, *purpose]).generate_state(1)[0])
@@ -89,14 +80,16 @@ class Trainer:
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.
             norm.momentum = max(momentum, 1 / (step + 1))
-        for parameters in self.optimizer.param_groups:
-            parameters["lr"] = rate
-        self.optimizer.zero_grad()
+        for optimizer in self.optimizers:
+            optimizer.zero_grad()
+            for parameters in optimizer.param_groups:
+                parameters["lr"] = rate
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.recipe.precision == "bfloat16"):
             loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
         # The group averages over processes, whose shares may differ in size.
         (loss * (self.group.size / len(batch))).backward()
-        self.optimizer.step()
+        for optimizer in self.optimizers:
+            optimizer.step()
         return loss.detach().float()
 
     def logits(self, split: Split) -> Tensor:
@@ -110,7 +103,7 @@ class Trainer:
         return bool(torch.stack([tensor.isfinite().all().to(self.device) for tensor in tensors]).all())
 
     def _moments(self) -> dict[str, Tensor]:
-        known = self.optimizer.state
+        known = {parameter: moments for each in self.optimizers for parameter, moments in each.state.items()}
         return {
             f"{moment}/{name}": tensor
             for name, parameter in self.parameters.items()
@@ -121,6 +114,7 @@ class Trainer:
         state.weights, state.optimizer = self.model.state_dict(), self._moments()
 
     def restore(self, state: State) -> None:
+        owners = {weight: each for each in self.optimizers for group in each.param_groups for weight in group["params"]}
         try:
             self.model.load_state_dict(state.weights)
             for key, tensor in state.optimizer.items():
@@ -128,6 +122,6 @@ class Trainer:
                 parameter = self.parameters[name]
                 # The fused optimiser reads moments in the memory order of their parameter.
                 like = torch.empty_like(parameter) if tensor.ndim else parameter.new_empty((), dtype=tensor.dtype)
-                self.optimizer.state[parameter][moment] = like.copy_(tensor)
+                owners[parameter].state[parameter][moment] = like.copy_(tensor)
         except (KeyError, RuntimeError) as error:
             raise CapsulateError("The run's state does not fit its recipe. Undo any edit of recipe.toml.") from error

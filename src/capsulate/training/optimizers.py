@@ -1,0 +1,74 @@
+"""The optimisers that a recipe names, each with its share of the parameters."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Adam, AdamW, Optimizer
+
+from capsulate.training.recipe import Recipe
+
+_MOMENTUM = 0.9
+_QUINTIC, _QUINTIC_STEPS = (3.4445, -4.775, 2.0315), 5
+_ADAM_STEP_SIZE = 0.2  # the root mean square of its update, so that both can share a rate and a decay
+
+
+def optimizers_for(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
+    parameters = [each for each in model.parameters() if each.requires_grad]
+    if recipe.optimizer == "adam":
+        return [Adam(parameters, weight_decay=recipe.weight_decay, fused=True)]
+    filters = _hidden_filters(model) if recipe.optimizer == "muon" else set()
+    matrices = [each for each in parameters if each.ndim > 1 and each not in filters]
+    biases_and_scales = [each for each in parameters if each.ndim <= 1]
+    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_scales, "weight_decay": 0.0}]
+    return [
+        AdamW(groups, weight_decay=recipe.weight_decay, fused=True),
+        Muon((each for each in parameters if each in filters), recipe.weight_decay),
+    ]
+
+
+def _hidden_filters(model: nn.Module) -> set[Tensor]:
+    """Not those that read the image or one map each: they have too few directions to even out."""
+    return {each.weight for each in model.modules() if isinstance(each, nn.Conv2d) and each.weight.shape[1] > 3}
+
+
+class Muon(Optimizer):
+    """Muon (Jordan et al. 2024). PyTorch's takes no filters, and needs bfloat16, which many CPUs only emulate."""
+
+    def __init__(self, filters: Iterable[Tensor], weight_decay: float) -> None:
+        super().__init__([{"params": list(filters)}], {"lr": 0.0, "weight_decay": weight_decay})
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        (group,) = self.param_groups
+        for weight in group["params"]:
+            if weight.grad is None:
+                continue
+            if not self.state[weight]:
+                self.state[weight]["momentum"] = torch.zeros_like(weight)
+            momentum = self.state[weight]["momentum"].lerp_(weight.grad, 1 - _MOMENTUM)
+            update = orthogonalize(weight.grad.lerp(momentum, _MOMENTUM).flatten(1))
+            size = group["lr"] * _ADAM_STEP_SIZE * math.sqrt(max(update.shape))
+            weight.mul_(1 - group["lr"] * group["weight_decay"]).sub_(update.reshape_as(weight), alpha=size)
+
+
+def orthogonalize(matrix: Tensor) -> Tensor:
+    """[rows, columns] with the same singular vectors, and singular values near 1.
+
+    The Newton-Schulz iteration runs on the small Gram matrix, so only two products have the full size.
+    """
+    if matrix.shape[0] > matrix.shape[1]:
+        return orthogonalize(matrix.T).T
+    matrix = matrix / matrix.norm().clamp_min(1e-12)
+    gram, (linear, cubic, quintic) = matrix @ matrix.T, _QUINTIC
+    product = None
+    for left in reversed(range(_QUINTIC_STEPS)):
+        factor = torch.addmm(gram, gram, gram, beta=cubic, alpha=quintic)
+        factor.diagonal().add_(linear)
+        product = factor if product is None else factor @ product
+        if left:
+            gram = factor @ gram @ factor
+    assert product is not None
+    return product @ matrix
