@@ -5,12 +5,15 @@ import re
 import subprocess
 import sys
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import torch
 from PIL import Image
 
 import capsulate
+from capsulate.training import loop
+from capsulate.training.trainer import Trainer
 
 ROOT = Path(__file__).parents[1]
 COMMAND = [sys.executable, "-m", "capsulate"]
@@ -89,3 +92,16 @@ def example(page, name):
 
 def weights_of(run):
     return (Path(run) / "model.safetensors").read_bytes()
+
+
+def tick_with_steps(patch, seconds):
+    """Give the loop a clock that only its steps move. Returns the list that their rates are added to."""
+    rates, learn = [], Trainer.learn
+
+    def ticking(trainer, batch, step, rate):
+        rates.append(rate)
+        return learn(trainer, batch, step, rate)
+
+    patch(Trainer, "learn", ticking)
+    patch(loop, "time", SimpleNamespace(monotonic=lambda: seconds * len(rates)))
+    return rates

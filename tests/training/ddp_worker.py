@@ -1,11 +1,11 @@
-"""What each process of test_processes.py runs: `gradients DATA`, or `dying ARGUMENTS` for the command."""
+"""What each process of test_processes.py runs: `gradients DATA`, or `dying|skewed ARGUMENTS` for the command."""
 
 import os
 import signal
 import sys
 
 import torch
-from toys import SMALL
+from toys import SMALL, tick_with_steps
 
 from capsulate.cli import main
 from capsulate.training.group import Group, joined, restarts
@@ -46,6 +46,9 @@ def die_once():
 
 
 if __name__ == "__main__":
+    if sys.argv[1] == "skewed":
+        tick_with_steps(setattr, seconds=1 + 2 * int(os.environ["RANK"]))
+        main(sys.argv[2:])
     if sys.argv[1] == "dying":
         die_once()
         main(sys.argv[2:])

@@ -29,6 +29,12 @@ def test_two_processes_give_the_gradients_and_scores_of_one(photos):
             torch.testing.assert_close(results["group"][model], expected, rtol=1e-3, atol=1e-4 * largest.item())
 
 
+def test_processes_with_different_clocks_stop_at_the_same_step(photos):
+    torchrun(WORKER, "skewed", "train", photos, "--no-report", "--out", "run", *as_flags(QUICK | {"minutes": 0.24}))
+    run = capsulate.Run("run")
+    assert (run.metrics["stopped"], [epoch.seconds for epoch in run.history]) == ("minutes", [10, 16])
+
+
 def test_a_real_run_ends_the_same_after_a_worker_is_killed(photos):
     arguments = "train", photos, "--no-report", *as_flags(QUICK | {"epochs": 8})
     out = torchrun("-m", "capsulate", *arguments)

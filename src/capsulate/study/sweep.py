@@ -1,6 +1,7 @@
 """A sweep's folder, and bringing all its runs to their end. See docs/studies.md."""
 
 import json
+import math
 import time
 from collections import Counter
 from collections.abc import Mapping
@@ -118,7 +119,7 @@ def _seconds_of(plan: Plan) -> float:
             trainer.learn(trainer.batches(0)[0], step, 0.0).item()
             times.append(time.monotonic() - started)
     scoring = _SCORING_OVER_TRAINING * len(plan.dataset.val) / len(plan.dataset.train)
-    return min(times) * trainer.steps * (1 + scoring)
+    return min(min(times) * trainer.steps, 60 * (plan.recipe.minutes or math.inf)) * (1 + scoring)
 
 
 def _finish(pending: Mapping[Path, Recipe], jobs: int) -> None:

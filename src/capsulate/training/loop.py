@@ -17,7 +17,7 @@ from capsulate.inference.model_file import MODEL_FILE
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.run import METRICS_FILE, STATE_FILE, write_history
-from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
+from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
 from capsulate.training.state import FORMAT, Epoch, State
 from capsulate.training.trainer import Trainer
 
@@ -39,48 +39,63 @@ class Loop:
     def run(self) -> None:
         """Train from wherever the state stands, and write metrics.json last."""
         self.trainer.restore(self.state)
-        stopped = "epochs"
+        stopped = None
         with deferred_interrupts() as interrupt:
             try:
-                while self.progress.step < self.trainer.steps:
+                while self._unfinished():
                     if out_of_patience(self.recipe, self.progress.accuracies):
                         stopped = "patience"
                         console.notify(f"No gain in {self.recipe.patience} epochs, so training stops here.")
                         break
-                    self._end_epoch(self._train_epoch(interrupt))
+                    self._end_epoch(*self._train_epoch(interrupt))
             except _Diverged:
                 stopped = "diverged"
         if interrupt.is_set() and self.group.size == 1:
             raise KeyboardInterrupt
-        metrics = self._final_metrics(stopped)
+        metrics = self._final_metrics(stopped or ("minutes" if self.progress.step < self.trainer.steps else "epochs"))
         self.group.from_leader(lambda: self._finish(metrics))
 
-    def _train_epoch(self, interrupt: Event) -> float:
-        """What remains of the epoch. Returns its last learning rate."""
+    def _planned_steps(self) -> int:
+        return planned_steps(self.recipe, self.progress.step, self.progress.seconds, self.trainer.steps)
+
+    def _unfinished(self) -> bool:
+        """A step short of the history's epochs means that the clock cut the last one."""
+        step, recorded = self.progress.step, len(self.progress.history) * self.trainer.steps_per_epoch
+        return recorded <= step < self._planned_steps()
+
+    def _train_epoch(self, interrupt: Event) -> tuple[float, int]:
+        """What remains of the epoch. Returns its last learning rate, and the number of its images."""
         trainer, progress = self.trainer, self.progress
         epoch, done = divmod(progress.step, trainer.steps_per_epoch)
         peak = self.recipe.learning_rate * plateau_factor(self.recipe, progress.accuracies)
         between_checks = 1 if trainer.device.type == "cpu" and self.group.size == 1 else _STEPS_BETWEEN_CHECKS
+        batches, steps = trainer.batches(epoch), self._planned_steps()
         trainer.model.train()
-        with console.progress(f"Epoch {epoch + 1}/{self.recipe.epochs}", trainer.steps, progress.step) as advance:
-            losses: list[torch.Tensor] = []
-            since = time.monotonic()
-            for batch in trainer.batches(epoch)[done:]:
-                if len(losses) >= between_checks or not losses:
-                    self._book(losses, since)
-                    self._save_if_due(interrupt)
-                    losses, since = [], time.monotonic()
-                rate = peak * rate_factor(self.recipe, progress.step, trainer.steps_per_epoch, trainer.steps)
-                losses.append(trainer.learn(batch, progress.step, rate))
-                progress.step += 1
-                advance(1)
-            self._book(losses, since)
-        return rate
+        whole = math.ceil(60 * self.recipe.minutes) if self.recipe.minutes else trainer.steps
+        with console.progress(self._title(epoch + 1), whole, self._position()) as advance:
+            while done < len(batches) and progress.step < steps:
+                # Before the steps, so that a saved state always has some of its epoch left.
+                self._save_if_due(interrupt)
+                losses, position, since = [], self._position(), time.monotonic()
+                for batch in batches[done : done + min(between_checks, steps - progress.step)]:
+                    rate = peak * rate_factor(self.recipe, progress.step, trainer.steps_per_epoch, steps)
+                    losses.append(trainer.learn(batch, progress.step, rate))
+                    progress.step += 1
+                self._book(losses, since)
+                done, steps = done + len(losses), self._planned_steps()
+                advance(self._position() - position)
+        return rate, sum(map(len, batches[:done]))
+
+    def _title(self, epoch: int) -> str:
+        return f"Epoch {epoch}" if self.recipe.minutes else f"Epoch {epoch}/{self.recipe.epochs}"
+
+    def _position(self) -> int:
+        return int(self.progress.seconds) if self.recipe.minutes else self.progress.step
 
     def _book(self, losses: list[torch.Tensor], since: float) -> None:
-        if losses:
-            self.progress.loss_sum += self.group.total(torch.stack(losses).sum()).item()
-            self.progress.seconds += time.monotonic() - since
+        self.progress.loss_sum += self.group.total(torch.stack(losses).sum()).item()
+        # The mean, so that every process plans the same number of steps.
+        self.progress.seconds += self.group.total(torch.tensor(time.monotonic() - since)).item() / self.group.size
         if not math.isfinite(self.progress.loss_sum):
             raise _Diverged
 
@@ -98,7 +113,7 @@ class Loop:
         if self.group.total(torch.tensor(int(not self.trainer.is_finite()))):
             raise _Diverged
 
-    def _end_epoch(self, rate: float) -> None:
+    def _end_epoch(self, rate: float, images: int) -> None:
         progress, validation = self.progress, self.dataset.val
         split = validation or self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)
         logits = self.trainer.logits(split)
@@ -106,7 +121,7 @@ class Loop:
         if not logits.isfinite().all():
             raise _Diverged
         accuracy = (logits.argmax(1) == split.labels).sum().item() / len(split) if validation else None
-        number, loss = len(progress.history) + 1, progress.loss_sum / len(self.dataset.train)
+        number, loss = len(progress.history) + 1, progress.loss_sum / images
         # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
         if chosen := accuracy is None or accuracy >= max(progress.accuracies, default=0):
             self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
@@ -124,9 +139,7 @@ class Loop:
         self.group.from_leader(save)
         self.saved_at = time.monotonic()
         score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
-        console.notify(
-            f"Epoch {number}/{self.recipe.epochs}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}"
-        )
+        console.notify(f"{self._title(number)}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}")
 
     def _save_state(self) -> None:
         self.trainer.store(self.state)

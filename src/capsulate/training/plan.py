@@ -18,7 +18,7 @@ from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_weights
 from capsulate.training.devices import choose_device
 from capsulate.training.presets import compose, read_recipe, settings_of
-from capsulate.training.recipe import Recipe, names_in
+from capsulate.training.recipe import MOST_EPOCHS, Recipe, names_in
 from capsulate.training.spelling import read_settings
 from capsulate.validation import require
 
@@ -96,7 +96,7 @@ def make_plan(
     if start is not None:
         _transfer(start, model, dataset.classes)
 
-    fewest, most = _AUTOMATIC_EPOCHS
+    fewest, most = (MOST_EPOCHS, MOST_EPOCHS) if recipe.minutes else _AUTOMATIC_EPOCHS
     architecture: dict[str, Any] = {
         name: None if value == () else value for name, value in asdict(model.options).items()
     }

@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from capsulate.validation import require, require_between
 
+MOST_EPOCHS = 1_000_000
+
 
 def _setting(group: str, help: str, default: Any = None) -> Any:
     return field(default=default, metadata={"group": group, "help": help})
@@ -55,6 +57,7 @@ class Recipe:
     routing: dict[str, Any] | None = _setting("Architecture", "Changes to the variant, as variance_floor=0.001,...")
 
     epochs: int | None = _setting("Training", "Default: enough for the size of the data")
+    minutes: float | None = _setting("Training", "Fit the schedule into so many minutes of training steps")
     batch_size: int | None = _setting("Training", "Over all processes; default 64, and 32 on small data")
     optimizer: Literal["muon", "adamw", "adam"] = _setting("Training", "muon, adamw, or adam with L2 decay", "adamw")
     learning_rate: float = _setting("Training", "At its peak", 1e-2)
@@ -74,7 +77,9 @@ class Recipe:
     compile: bool = _setting("Machine", "Use torch.compile, with CUDA graphs on a GPU", False)
 
     def __post_init__(self) -> None:
-        require_between(self, 1, 1_000_000, "epochs", "batch_size")
+        require_between(self, 1, MOST_EPOCHS, "epochs")
+        require_between(self, 1, 1_000_000, "batch_size")
+        require_between(self, 0.001, 1_000_000, "minutes")
         require_between(self, 0, 2**32, "seed", "decay_steps", "plateau", "patience")
         require_between(self, 1e-12, 1e12, "learning_rate")
         require_between(self, 0, 100, "weight_decay")

@@ -1,8 +1,16 @@
 """The learning rate and the stopping rule, as functions of the step and the history, so they need no state."""
 
+import math
 from collections.abc import Sequence
 
 from capsulate.training.recipe import Recipe
+
+
+def planned_steps(recipe: Recipe, step: int, seconds: float, most: int) -> int:
+    """Of the whole run: those of its epochs, or as many as fit into its minutes at the pace so far."""
+    if not (recipe.minutes and seconds):
+        return most
+    return min(most, math.ceil(step * 60 * recipe.minutes / seconds))
 
 
 def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int, steps: int) -> float:
