@@ -5,6 +5,7 @@ import pytest
 from toys import ROOT
 
 from capsulate import CapsulateError
+from capsulate.study.sizes import recipe_sizes
 from capsulate.training.plan import choose_recipe, options_of
 from capsulate.training.presets import read_recipe, shipped_recipes
 from capsulate.training.recipe import Recipe
@@ -93,3 +94,10 @@ def test_plateau_and_patience_by_hand():
         [1, 1, 1, 0.1, 0.1, 0.1, 0.01, 0.01]
     )
     assert [out_of_patience(recipe, accuracies[:n]) for n in range(8)] == [False] * 7 + [True]
+
+
+def test_the_best_recipes_keep_to_their_sizes():
+    sizes = {size.data: size.parameters for size in recipe_sizes() if size.recipe.startswith("best")}
+    assert sizes.pop("cifar-10") <= 500_000
+    assert sorted(sizes) == ["belgium-tsc", "fashion-mnist", "mnist", "yale-b"]
+    assert max(sizes.values()) <= 150_000
