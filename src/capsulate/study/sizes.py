@@ -19,14 +19,14 @@ _DATASETS = {
 }
 # Bhamidi and El-Sharkawy (2019). docs/models.md explains the three that differ.
 _PUBLISHED = {
-    "paper-capsnet-mnist": "8.2M",
-    "paper-dcnet-mnist": "11.8M",
-    "paper-dcnet++-mnist": "10.5M",
-    "paper-residual-capsnet-mnist": "7.7M",
-    "paper-capsnet-cifar-10": "7 × 14.5M",
-    "paper-dcnet-cifar-10": "11.88M",
-    "paper-dcnet++-cifar-10": "13.4M",
-    "paper-residual-capsnet-cifar-10": "11.86M",
+    "capsnet-mnist": "8.2M",
+    "dcnet-mnist": "11.8M",
+    "dcnet++-mnist": "10.5M",
+    "residual-capsnet-mnist": "7.7M",
+    "capsnet-cifar-10": "7 × 14.5M",
+    "dcnet-cifar-10": "11.88M",
+    "dcnet++-cifar-10": "13.4M",
+    "residual-capsnet-cifar-10": "11.86M",
 }
 
 
@@ -46,4 +46,5 @@ def recipe_sizes() -> Iterator[Size]:
         shape = {"auto": channels, "grey": 1, "rgb": 3}[recipe.color], *(recipe.size or (side, side))
         with torch.device("meta"):
             model = create_model(recipe.model, shape, classes, **recipe.given("Architecture"))
-        yield Size(name, recipe.model, recipe.data, shape, model.parameter_count(), _PUBLISHED.get(name, ""))
+        published = _PUBLISHED.get(f"{recipe.model}-{recipe.data}", "")
+        yield Size(name, recipe.model, recipe.data, shape, model.parameter_count(), published)
