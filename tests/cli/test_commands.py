@@ -149,3 +149,4 @@ def test_export(command, trained):
 def test_benchmark(command):
     small = "--model", "matrix", "--batch-size", 2, "--size", 13, "--iterations", 222, "--repeats", 1, "--no-compile"
     assert "reference" in command("benchmark", *small).out
+    assert "prediction, 2 of 13×13" in command("benchmark", *small, "--predict", "--color", "RGB").out

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from capsulate import CapsulateError
+from capsulate.models.vector import VectorModel
 from capsulate.study.benchmark import Benchmark, Timing, benchmark
 from capsulate.study.benchmark_meters import peak_bytes
 
@@ -38,6 +39,24 @@ def test_a_vector_model_has_routing_alone_too():
     assert [(each.work, each.backend) for each in result.timings] == [
         (work, backend) for work in ("step", "routing") for backend in ("cpu", "reference")
     ]
+
+
+@pytest.mark.parametrize(("color", "channels"), [("grey", 1), ("rgb", 3)])
+def test_prediction_runs_as_a_deployed_model_does(color, channels):
+    calls, logits = set(), VectorModel.logits
+
+    def watched(model, images):
+        calls.add((model.training, torch.is_grad_enabled(), images.shape))
+        return logits(model, images)
+
+    with mock.patch.object(VectorModel, "logits", watched):
+        result = benchmark(["capsnet"], predict=True, color=color, trunk_widths=(4,), **SMALL)
+    assert [(each.work, each.backend) for each in result.timings] == [
+        ("prediction", "cpu"),
+        ("prediction", "reference"),
+    ]
+    assert calls == {(False, False, (2, channels, 20, 20))}
+    assert torch.is_grad_enabled()
 
 
 def test_rows():
@@ -85,6 +104,7 @@ def test_poses_that_no_kernel_covers_give_a_note():
         ({"models": ["matrix"], "batch": 10**9}, "smaller batch"),
         ({"repeats": 0}, "repeats must be at least 1"),
         ({"classes": 0}, "positive"),
+        ({"color": "blue"}, "Unknown color"),
         ({"size": 4}, "smallest size"),
         ({"device": "abacus"}, "Unknown device"),
         ({"variant": "hinton"}, "no option variant.* name them"),

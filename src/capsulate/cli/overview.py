@@ -65,7 +65,9 @@ def benchmark(
     model: Words = None,
     batch_size: Whole | None = None,
     size: str | None = None,
+    color: str = "auto",
     classes: Whole = 10,
+    predict: bool = False,
     device: str = "auto",
     repeats: Whole = 3,
     compile: Annotated[bool | None, Parameter(negative="--no-compile")] = None,
@@ -78,7 +80,9 @@ def benchmark(
         model: One or more. Default: every capsule model, or matrix if its architecture is changed
         batch_size: Default: 128 for matrix, 100 for the others
         size: As 40 or HEIGHTxWIDTH. Default: 24 for matrix, 28 for the others
+        color: grey or rgb. Default grey
         classes: Default 10
+        predict: Time prediction in place of training
         device: auto, cpu, cuda, cuda:N or mps
         repeats: Timed passes of each. Default 3
         compile: Time torch.compile too, which takes minutes for each model. Default: for matrix alone
@@ -89,9 +93,18 @@ def benchmark(
     from capsulate.training.presets import by_layer
 
     names = model or (["matrix"] if given(flags) else MODELS)
-    settings = by_layer(read_settings({"size": size, **given(flags)}), "matrix" if "matrix" in names else "")
+    settings = by_layer(
+        read_settings({"size": size, "color": color, **given(flags)}), "matrix" if "matrix" in names else ""
+    )
     result = measure(
-        names, batch=batch_size, classes=classes, device=device, compiled=compile, repeats=repeats, **settings
+        names,
+        batch=batch_size,
+        classes=classes,
+        predict=predict,
+        device=device,
+        compiled=compile,
+        repeats=repeats,
+        **settings,
     )
     if json:
         say_json(asdict(result))

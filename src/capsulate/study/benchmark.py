@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.util import find_spec
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
@@ -28,10 +28,10 @@ _REMEDY = "Use a smaller batch or size, or fewer classes."
 
 @dataclass(frozen=True)
 class Timing:
-    """One forward and backward pass. Where it could not run, `seconds` is None and `note` says why."""
+    """One pass. Where it could not run, `seconds` is None and `note` says why."""
 
     model: str
-    work: str  # "step", or "routing" alone
+    work: str  # forward and backward for "step" and for "routing" alone, forward for "prediction"
     backend: str
     images: int
     size: tuple[int, int]
@@ -68,8 +68,8 @@ class Benchmark:
 
 class _Work(NamedTuple):
     name: str
-    forward: Callable[[], Tensor]  # to one number
-    leaves: list[Tensor]
+    forward: Callable[[], Tensor]
+    leaves: list[Tensor]  # to take its gradient by, if any
 
 
 def benchmark(
@@ -77,19 +77,23 @@ def benchmark(
     *,
     batch: int | None = None,
     size: int | tuple[int, int] | None = None,
+    color: str = "auto",
     classes: int = 10,
+    predict: bool = False,
     device: str = "auto",
     compiled: bool | None = None,
     repeats: int = 3,
     **model_options: Any,
 ) -> Benchmark:
-    """Time forward and backward on random grey images, and measure the peak memory.
+    """Time forward and backward on random images, and measure the peak memory.
 
     Args:
         models: Names of capsule models.
         batch: Images in a step. By default 128 for `matrix`, and 100 for the others.
         size: A side, or (height, width). By default 24 for `matrix`, and 28 for the others.
+        color: `grey` or `rgb`. With no data to follow, `auto` is grey.
         classes: How many there are.
+        predict: Whether to time prediction in place of training. The batch must still be one that training can hold.
         device: `auto`, `cpu`, `cuda`, `cuda:N` or `mps`. On CUDA the kernel is Triton's.
         compiled: Whether to time the reference under torch.compile too. That takes minutes for each model, so by
             default it is done for `matrix` alone.
@@ -102,12 +106,13 @@ def benchmark(
     require(batch is None or batch >= 1, f"batch must be at least 1, not {batch}.")
     require(repeats >= 1, f"repeats must be at least 1, not {repeats}.")
     sides = conform("size", (size, size) if isinstance(size, int) else size, tuple[int, int] | None)
+    channels = 3 if conform("color", color, Literal["auto", "grey", "rgb"]) == "rgb" else 1
     place = find_device(conform("device", device, str))
 
     def build(name: str) -> Model:
         height, width = sides or ((24, 24) if name == "matrix" else (28, 28))
         try:
-            return create_model(name, (1, height, width), classes, **model_options)
+            return create_model(name, (channels, height, width), classes, **model_options)
         except CapsulateError as error:
             hint = " The settings go to every model; to time only some, name them." * (len(names) > 1)
             raise CapsulateError(f"{name}: {error}{hint}") from None
@@ -116,16 +121,18 @@ def benchmark(
         for name in names:
             build(name)
     timings: list[Timing] = []
-    with torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(not predict):
         for name in names:
             torch.default_generator.manual_seed(0)
             images = batch or (128 if name == "matrix" else 100)
             also_compiled = name == "matrix" if compiled is None else compiled
-            timings += _time_model(build(name).to(place), images, place, also_compiled, repeats)
+            timings += _time_model(build(name).to(place), images, place, also_compiled, repeats, predict)
     return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
 
 
-def _time_model(model: Model, batch: int, device: torch.device, compiled: bool, repeats: int) -> Iterator[Timing]:
+def _time_model(
+    model: Model, batch: int, device: torch.device, compiled: bool, repeats: int, predict: bool
+) -> Iterator[Timing]:
     kernel: Backend = "cpu" if device.type == "cpu" else "triton"
     obstacles = dict.fromkeys([kernel, "reference", *[COMPILED] * compiled], "")
     obstacles[kernel] = _why_no_kernel(model, device)
@@ -137,7 +144,7 @@ def _time_model(model: Model, batch: int, device: torch.device, compiled: bool, 
             note = f"would need about {needed / 1e9:,.1f} GB, and there is {room / 1e9:,.1f} GB"
             obstacles |= {backend: note for backend in obstacles if backend != kernel}
 
-    for work in _works(model.train(), batch, device):
+    for work in _works(model.train(not predict), batch, device):
         for backend, obstacle in obstacles.items():
             timing = Timing(model.name, work.name, backend, batch, model.input_shape[1:], model.classes, note=obstacle)
             if not obstacle:
@@ -157,6 +164,9 @@ def _why_no_kernel(model: Model, device: torch.device) -> str:
 
 def _works(model: Model, batch: int, device: torch.device) -> Iterator[_Work]:
     images, labels = torch.rand(batch, *model.input_shape).to(device), torch.randint(model.classes, (batch,)).to(device)
+    if not model.training:
+        yield _Work("prediction", partial(model.logits, images), [])
+        return
     yield _Work("step", partial(model.loss, images, labels), list(model.parameters()))
     if isinstance(model, SingleHeadModel):
         with torch.no_grad():
@@ -172,7 +182,9 @@ def _measure(timing: Timing, work: _Work, device: torch.device, repeats: int) ->
         forward = torch.compile(forward, dynamic=False)
 
     def step() -> None:
-        torch.autograd.grad(forward(), work.leaves, allow_unused=True)
+        result = forward()
+        if work.leaves:
+            torch.autograd.grad(result, work.leaves, allow_unused=True)
 
     try:
         step()
