@@ -1,4 +1,5 @@
 import csv
+import json
 import subprocess
 import time
 from pathlib import Path
@@ -114,3 +115,14 @@ def test_a_bad_sweep_is_refused_before_its_folder_is_made(photos, settings, mess
     with pytest.raises(CapsulateError, match=message):
         sweep(photos, **settings)
     assert not Path("sweep").exists()
+
+
+def test_a_sweep_goes_on_without_a_setting_that_came_later(photos):
+    sweep(photos, controls=False, epochs=1)
+    stored = Path("sweep/sweep.json")
+    description = json.loads(stored.read_text())
+    del description["settings"]["trunk_rate_factor"]
+    stored.write_text(json.dumps(description))
+    with pytest.raises(CapsulateError, match=r"trunk_rate_factor 1\.0, not 2"):
+        sweep(photos, controls=False, epochs=1, trunk_rate_factor=2)
+    assert len(sweep(photos, controls=False, epochs=1, seeds=2).runs) == 2

@@ -1,8 +1,8 @@
 import pytest
 import torch
 
-from capsulate import create_model
-from capsulate.training.optimizers import Muon, optimizers_for, orthogonalize
+from capsulate import CapsulateError, create_model
+from capsulate.training.optimizers import Muon, optimizers_for, orthogonalize, set_rate
 from capsulate.training.recipe import Recipe
 
 
@@ -51,3 +51,33 @@ def test_every_parameter_that_learns_has_one_optimizer(optimizer):
     assert sorted(name for name, _ in owned) == sorted(names.values())
     hidden_filters = {"trunk.6.weight", "primary.pose.weight", "primary.activation.weight"}
     assert {name for name, by_muon in owned if by_muon} == (hidden_filters if optimizer == "muon" else set())
+
+
+@pytest.mark.parametrize(
+    ("name", "optimizer"),
+    [("matrix", "adam"), ("cnn", "adamw"), ("residual-capsnet", "muon"), ("capsnet", "adamw"), ("dcnet++", "muon")],
+)
+def test_the_factor_scales_the_trunks_step_and_no_other(name, optimizer):
+    small = {} if name in ("matrix", "cnn") else {"types": (2,), "decoder": "none"}
+
+    def changes(factor):
+        torch.manual_seed(0)
+        model = create_model(name, (1, 28, 28), 3, **small).double()
+        before = {key: each.detach().clone() for key, each in model.named_parameters()}
+        for parameter in model.parameters():
+            parameter.grad = torch.empty_like(parameter).normal_()
+        for each in optimizers_for(Recipe(optimizer=optimizer, trunk_rate_factor=factor), model):
+            set_rate(each, 0.01)
+            each.step()
+        return {key: each.detach() - before[key] for key, each in model.named_parameters()}
+
+    plain, scaled = changes(1), changes(7)
+    factors = {key: 7 if key.startswith("trunk.") or ".block." in key else 1 for key in plain}
+    assert set(factors.values()) == {1, 7}
+    assert all(change.any() for change in plain.values())
+    torch.testing.assert_close(scaled, {key: factors[key] * change for key, change in plain.items()})
+
+
+def test_a_negative_factor_is_refused():
+    with pytest.raises(CapsulateError, match="trunk_rate_factor"):
+        Recipe(trunk_rate_factor=-1)

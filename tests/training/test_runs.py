@@ -36,6 +36,13 @@ def test_the_recipe_replays_the_run(trained):
     assert again.recipe == trained.recipe
 
 
+def test_a_trunk_without_a_rate_keeps_its_weights(trained, photos):
+    tuned = capsulate.train(photos, start_from=trained.path, trunk_rate_factor=0, epochs=1, report=False)
+    before, after = (dict(capsulate.load(run).model.named_parameters()) for run in (trained, tuned))
+    moved = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
+    assert moved == {"primary", "convolutional", "head"}
+
+
 def test_runs_are_numbered_and_never_overwritten(photos):
     assert [train(photos, epochs=1).path for _ in range(2)] == [Path("runs/1-photos"), Path("runs/2-photos")]
     with pytest.raises(CapsulateError, match="already holds a run"):

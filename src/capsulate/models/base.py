@@ -1,7 +1,7 @@
 """The face that every model has."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import ClassVar
 
@@ -94,6 +94,10 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         """The mean training loss for labels [N]. `epoch` counts from 0, and moves the margin of the spread loss."""
+
+    def trunk_parameters(self) -> Iterator[nn.Parameter]:
+        """Those of the ordinary layers that feed the primary capsules."""
+        return self.get_submodule("trunk").parameters()
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

@@ -1,6 +1,6 @@
 """DCNet++ (Phaye, Sikka, Dhall and Bathula 2018): three levels of DCNet, a head on each, and a fourth on all."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 
 import torch
@@ -52,6 +52,9 @@ class DCNetPlusPlus(VectorModel):
         )
         # For colour images the published decoder is wider, and draws them in grey.
         self.add_decoder(sum(_HEAD_SIZES), channels=1, width=512 if input_shape[0] == 1 else 600)
+
+    def trunk_parameters(self) -> Iterator[nn.Parameter]:
+        return (each for level in self.levels for each in level.get_submodule("block").parameters())
 
     def heads(self, images: Tensor) -> list[Tensor]:
         features, children = self.prepare(images), []

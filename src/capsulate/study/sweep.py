@@ -99,8 +99,10 @@ def _describe(out: Path, base: Recipe, dataset: Dataset, threshold: float | None
     description = {"format": FORMAT, "settings": settings, "fingerprint": dataset.fingerprint(), "threshold": threshold}
     if (out / SWEEP_FILE).exists():
         before = Sweep(out).description
+        # A sweep that is older than a setting ran as its default does.
+        stored = Recipe().given() | before["settings"]
         for key in sorted({*settings, *before["settings"]} - {"data"}):
-            old, new = before["settings"].get(key, "unset"), settings.get(key, "unset")
+            old, new = stored.get(key, "unset"), settings.get(key, "unset")
             require(old == new, f"{out} holds a sweep with {key} {old}, not {new}. Keep that, or choose another --out.")
         same_data = before.get("fingerprint") == description["fingerprint"]
         require(same_data, f"{out} holds a sweep on other images or labels. Choose another --out.")

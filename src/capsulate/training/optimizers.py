@@ -8,25 +8,39 @@ import torch
 from torch import Tensor, nn
 from torch.optim import Adam, AdamW, Optimizer
 
+from capsulate.models import Model
 from capsulate.training.recipe import Recipe
+
+ParameterGroup = dict[str, Any]
 
 _MOMENTUM = 0.9
 _QUINTIC, _QUINTIC_STEPS = (3.4445, -4.775, 2.0315), 5
 _ADAM_STEP_SIZE = 0.2  # the root mean square of its update, so that both can share a rate and a decay
 
 
-def optimizers_for(recipe: Recipe, model: nn.Module) -> list[Optimizer]:
-    parameters = [each for each in model.parameters() if each.requires_grad]
+def optimizers_for(recipe: Recipe, model: Model) -> list[Optimizer]:
+    parameters, trunk = [each for each in model.parameters() if each.requires_grad], set(model.trunk_parameters())
+
+    def groups(members: list[nn.Parameter], decay: float = recipe.weight_decay) -> list[ParameterGroup]:
+        return [
+            {"params": [each for each in members if (each in trunk) == inside], "weight_decay": decay, "factor": factor}
+            for inside, factor in ((True, recipe.trunk_rate_factor), (False, 1.0))
+        ]
+
     if recipe.optimizer == "adam":
-        return [Adam(parameters, weight_decay=recipe.weight_decay, fused=True)]
+        return [Adam(groups(parameters), fused=True)]
     filters = _hidden_filters(model) if recipe.optimizer == "muon" else set()
     matrices = [each for each in parameters if each.ndim > 1 and each not in filters]
     biases_and_scales = [each for each in parameters if each.ndim <= 1]
-    groups: list[dict[str, Any]] = [{"params": matrices}, {"params": biases_and_scales, "weight_decay": 0.0}]
     return [
-        AdamW(groups, weight_decay=recipe.weight_decay, fused=True),
-        Muon((each for each in parameters if each in filters), recipe.weight_decay),
+        AdamW(groups(matrices) + groups(biases_and_scales, decay=0.0), fused=True),
+        Muon(groups([each for each in parameters if each in filters]), recipe.weight_decay),
     ]
+
+
+def set_rate(optimizer: Optimizer, rate: float) -> None:
+    for group in optimizer.param_groups:
+        group["lr"] = rate * group["factor"]
 
 
 def _hidden_filters(model: nn.Module) -> set[Tensor]:
@@ -37,12 +51,15 @@ def _hidden_filters(model: nn.Module) -> set[Tensor]:
 class Muon(Optimizer):
     """Muon (Jordan et al. 2024). PyTorch's takes no filters, and needs bfloat16, which many CPUs only emulate."""
 
-    def __init__(self, filters: Iterable[Tensor], weight_decay: float) -> None:
-        super().__init__([{"params": list(filters)}], {"lr": 0.0, "weight_decay": weight_decay})
+    def __init__(self, filters: Iterable[Tensor] | Iterable[ParameterGroup], weight_decay: float) -> None:
+        super().__init__(filters, {"lr": 0.0, "weight_decay": weight_decay})
 
     @torch.no_grad()
     def step(self, closure: None = None) -> None:  # type: ignore[override]
-        (group,) = self.param_groups
+        for group in self.param_groups:
+            self._update(group)
+
+    def _update(self, group: ParameterGroup) -> None:
         for weight in group["params"]:
             if weight.grad is None:
                 continue

@@ -14,7 +14,7 @@ from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import choose_device
 from capsulate.training.group import Group
-from capsulate.training.optimizers import optimizers_for
+from capsulate.training.optimizers import optimizers_for, set_rate
 from capsulate.training.plan import Plan, augmentation_of
 from capsulate.training.state import State
 from capsulate.validation import require
@@ -82,8 +82,7 @@ class Trainer:
             norm.momentum = max(momentum, 1 / (step + 1))
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-            for parameters in optimizer.param_groups:
-                parameters["lr"] = rate
+            set_rate(optimizer, rate)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.recipe.precision == "bfloat16"):
             loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
         # The group averages over processes, whose shares may differ in size.
