@@ -16,7 +16,7 @@ from capsulate.inference.ensemble import Combination
 from capsulate.study.grid import Schedule, configurations
 from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
-from capsulate.training.group import joined, process_count, restarts
+from capsulate.training.peers import joined, process_count, restarts
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
 from capsulate.validation import conform, require
@@ -44,16 +44,16 @@ def train(
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
     folder = None if out is None else Path(out)
-    with joined() as group:
-        if folder and restarts() and group.from_leader((folder / RECIPE_FILE).exists):
-            run, dataset = Run(folder), launch.resume(folder, group, backbone=backbone)
+    with joined() as peers:
+        if folder and restarts() and peers.from_leader((folder / RECIPE_FILE).exists):
+            run, dataset = Run(folder), launch.resume(folder, peers, backbone=backbone)
         else:
             if folder:
-                group.from_leader(lambda: require_unused(folder))
+                peers.from_leader(lambda: require_unused(folder))
             chosen, start = choose_recipe(recipe, {"data": data, **settings}, backbone)
             plan = make_plan(chosen, start, backbone)
-            run, dataset = launch.start(plan, folder, group), plan.dataset
-    if group.leads:
+            run, dataset = launch.start(plan, folder, peers), plan.dataset
+    if peers.leads:
         _conclude(run, dataset, backbone, report)
     return run
 
@@ -69,12 +69,12 @@ def resume(
     """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
     folder = Path(run)
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
-    with joined() as group:
+    with joined() as peers:
         source = None if data is None else os.fspath(data)
-        dataset = launch.resume(folder, group, backbone=backbone, device=device, data=source)
+        dataset = launch.resume(folder, peers, backbone=backbone, device=device, data=source)
         if dataset is None:
             console.notify(f"{folder} has already finished.")
-    if group.leads:
+    if peers.leads:
         _conclude(Run(folder), dataset, backbone, report and dataset is not None)
     return Run(folder)
 

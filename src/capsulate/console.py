@@ -34,7 +34,7 @@ def warn(message: str) -> None:
 
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
-    """Hide progress and notices, as every process but one of a group should."""
+    """Hide progress and notices, as every process but the leader should."""
     before = _stderr.quiet
     _stderr.quiet = before or silent
     try:

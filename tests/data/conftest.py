@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from capsulate.data.named import NAMED
+from capsulate.data.readers.named import NAMED
 
 
 @pytest.fixture(autouse=True)

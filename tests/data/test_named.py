@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 from capsulate.data import SAMPLE, DataOptions, Preprocessing, load_dataset, summarize
-from capsulate.data.named import NAMED
+from capsulate.data.readers.named import NAMED
 from capsulate.errors import CapsulateError
 
 ALL = DataOptions(val_fraction=0)

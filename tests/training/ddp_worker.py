@@ -8,12 +8,12 @@ import torch
 from toys import SMALL, tick_with_steps
 
 from capsulate.cli import main
-from capsulate.training.group import Group, joined, restarts
+from capsulate.training.peers import Peers, joined, restarts
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
 
-def gradients(data, group):
+def gradients(data, peers):
     """By model, after two steps on uneven shares with BatchNorm frozen. A lost gradient stops the second."""
     found = {}
     cases = {
@@ -24,7 +24,7 @@ def gradients(data, group):
     for label, (name, options) in cases.items():
         trainer = Trainer(
             make_plan(choose_recipe(None, {"data": data, "model": name, "rotate": 10, **SMALL[name], **options})[0]),
-            group,
+            peers,
         )
         trainer.model.eval()
         for step in range(2):
@@ -38,7 +38,7 @@ def die_once():
     learn = Trainer.learn
 
     def dying(trainer, batch, step, rate):
-        if (trainer.group.rank, step, restarts()) == (1, 12, 0):
+        if (trainer.peers.rank, step, restarts()) == (1, 12, 0):
             os.kill(os.getpid(), signal.SIGKILL)
         return learn(trainer, batch, step, rate)
 
@@ -52,6 +52,6 @@ if __name__ == "__main__":
     if sys.argv[1] == "dying":
         die_once()
         main(sys.argv[2:])
-    with joined() as group:
-        results = gradients(sys.argv[2], group)
-        torch.save({"group": results, "alone": gradients(sys.argv[2], Group())}, f"{group.rank}.pt")
+    with joined() as peers:
+        results = gradients(sys.argv[2], peers)
+        torch.save({"peers": results, "alone": gradients(sys.argv[2], Peers())}, f"{peers.rank}.pt")

@@ -9,7 +9,7 @@ from toys import QUICK, patterns, weights_of, write_photos
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.training.group import Group
+from capsulate.training.peers import Peers
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
@@ -123,7 +123,7 @@ def test_balance_draws_rare_classes_as_often():
     np.savez("data.npz", images=images, labels=np.arange(1000) < 50)
     for balance, share in (False, 0.05), (True, 0.5):
         plan = make_plan(choose_recipe(None, {"data": "data.npz", "balance": balance, **QUICK})[0])
-        drawn = torch.cat(Trainer(plan, Group()).batches(0))
+        drawn = torch.cat(Trainer(plan, Peers()).batches(0))
         assert plan.dataset.train.labels[drawn].float().mean().item() == pytest.approx(share, abs=0.04)
 
 

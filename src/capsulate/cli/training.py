@@ -106,7 +106,7 @@ def report(folder: Path, /) -> None:
 
 
 def _summarize(run: "Run") -> None:
-    from capsulate.training.group import is_leader
+    from capsulate.training.peers import is_leader
 
     if is_leader():
         metrics = run.metrics

@@ -4,11 +4,11 @@ from capsulate.data.augmentation import Augmentation, warp
 from capsulate.data.dataset import Dataset, Skipped, Split
 from capsulate.data.decoding import Decoded, decode_images
 from capsulate.data.loading import load_dataset, load_split
-from capsulate.data.named import SAMPLE
 from capsulate.data.options import DataOptions
 from capsulate.data.paths import find_images
 from capsulate.data.pixels import ImageSource
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.named import SAMPLE
 from capsulate.data.summary import Summary, contact_sheet, summarize
 
 __all__ = [

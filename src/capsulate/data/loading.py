@@ -16,8 +16,8 @@ from capsulate.data.decoding import decode_images
 from capsulate.data.limits import check_choice, check_memory
 from capsulate.data.options import DataOptions
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.sources import locate, read_catalog, short_name
 from capsulate.data.sizing import choose_preprocessing
-from capsulate.data.sources import locate, read_catalog, short_name
 from capsulate.data.splitting import choose_parts
 from capsulate.errors import CapsulateError
 

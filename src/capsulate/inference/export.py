@@ -32,7 +32,9 @@ class _Exported(nn.Module):
         return self.model.scores(logits), (logits / self.temperature).softmax(1)
 
 
-def export_onnx(path: Path, model: Model, classes: tuple[str, ...], steps: Preprocessing, temperature: float) -> float:
+def export_onnx(
+    path: Path, model: Model, classes: tuple[str, ...], preprocessing: Preprocessing, temperature: float
+) -> float:
     """Returns the largest difference in any score or probability between the file and the model."""
     require(path.suffix.lower() == ".onnx", f"An export's name ends in .onnx, and {path} does not.")
     require(path.parent.is_dir(), f"There is no folder {path.parent}. Make it, or choose another place.")
@@ -42,7 +44,11 @@ def export_onnx(path: Path, model: Model, classes: tuple[str, ...], steps: Prepr
     )
     require(4 * model.parameter_count() < _LARGEST_FILE, "One ONNX file holds at most 2 GiB. Train a smaller model.")
     network = _Exported(model, temperature).eval()
-    metadata = {"classes": classes, "preprocessing": steps.to_dict(), "preprocessing_steps": steps.steps()}
+    metadata = {
+        "classes": classes,
+        "preprocessing": preprocessing.to_dict(),
+        "preprocessing_steps": preprocessing.steps(),
+    }
     content = _convert(network, {key: json.dumps(value) for key, value in metadata.items()})
     difference, rounding = _compare(content, network)
     require(

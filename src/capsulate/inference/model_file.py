@@ -18,13 +18,15 @@ MODEL_FILE = "model.safetensors"
 Contents = tuple[Model, tuple[str, ...], Preprocessing, float]
 
 
-def write_model(path: Path, model: Model, classes: tuple[str, ...], steps: Preprocessing, temperature: float) -> None:
+def write_model(
+    path: Path, model: Model, classes: tuple[str, ...], preprocessing: Preprocessing, temperature: float
+) -> None:
     description = {
         "format": FORMAT,
         "model": model.name,
         "options": asdict(model.options),
         "classes": classes,
-        "preprocessing": steps.to_dict(),
+        "preprocessing": preprocessing.to_dict(),
         "temperature": temperature,
     }
     write_tensors(path, "model", description, model.state_dict())

@@ -104,7 +104,11 @@ def inspect_routing(
     classifier: Classifier, data: str | Path | Split, split: SplitName | None = None, *, limit: int = 200, keep: int = 4
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
-    chosen, model, steps = _images(classifier, data, split, limit), classifier.model.eval(), classifier.preprocessing
+    chosen, model, preprocessing = (
+        _images(classifier, data, split, limit),
+        classifier.model.eval(),
+        classifier.preprocessing,
+    )
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")
@@ -120,11 +124,11 @@ def inspect_routing(
         for layer in recorders:
             held.enter_context(layer.register_forward_pre_hook(enter))
         held.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
-        for batch in chosen.images.split(_PIXELS_PER_BATCH // (steps.height * steps.width) + 1):
-            model.capsules(steps.to_input(batch).to(next(model.parameters())))
-    routed = infer_logits(model, chosen.images, steps).argmax(1)
+        for batch in chosen.images.split(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1):
+            model.capsules(preprocessing.to_input(batch).to(next(model.parameters())))
+    routed = infer_logits(model, chosen.images, preprocessing).argmax(1)
     with _without_routing(layers.values()):
-        unrouted = infer_logits(model, chosen.images, steps).argmax(1)
+        unrouted = infer_logits(model, chosen.images, preprocessing).argmax(1)
     return RoutingInspection(
         len(chosen),
         tuple(recorders[layer].result(name) for name, layer in layers.items()),
@@ -144,16 +148,16 @@ def robustness(
     limit: int | None = None,
 ) -> Robustness:
     """Score the images that `evaluate` would read, or `limit` of them, after each change to the network's input."""
-    chosen, steps = _images(classifier, data, split, limit), classifier.preprocessing
+    chosen, preprocessing = _images(classifier, data, split, limit), classifier.preprocessing
     rotations, shifts, scales = list(rotations), list(shifts), list(scales)
     with console.progress("Changing the viewpoint", 1 + len(rotations + shifts + scales)) as advance:
 
         def accuracy(**change: Any) -> float:
             predicted = []
             for batch in chosen.images.split(_IMAGES_PER_WARP):
-                images = warp(steps.to_input(batch), **change) if change else batch
+                images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
-                    predicted.append(infer_logits(classifier.model, images, steps).argmax(1))
+                    predicted.append(infer_logits(classifier.model, images, preprocessing).argmax(1))
             advance(1)
             return int((torch.cat(predicted) == chosen.labels).sum()) / len(chosen)
 

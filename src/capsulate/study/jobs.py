@@ -16,7 +16,7 @@ from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.training import launch
 from capsulate.training.devices import choose_device
-from capsulate.training.group import Group
+from capsulate.training.peers import Peers
 from capsulate.training.plan import dataset_of, make_plan, start_of
 from capsulate.training.recipe import Recipe
 from capsulate.training.run import RECIPE_FILE, Run
@@ -35,9 +35,9 @@ class Worker:
                 self.datasets[recipe.seed] = dataset_of(recipe)
         dataset = self.datasets[recipe.seed]
         if (folder / RECIPE_FILE).exists():
-            launch.resume(folder, Group(), device=recipe.device, dataset=dataset)
+            launch.resume(folder, Peers(), device=recipe.device, dataset=dataset)
         else:
-            launch.start(make_plan(recipe, start_of(recipe), dataset=dataset), folder, Group())
+            launch.start(make_plan(recipe, start_of(recipe), dataset=dataset), folder, Peers())
         return Run(folder)
 
 

@@ -19,7 +19,7 @@ from capsulate.study.grid import runs_of
 from capsulate.study.jobs import finish_all, threads_per_job
 from capsulate.study.table import Outcome, Table
 from capsulate.training.devices import backend_of, thread_count
-from capsulate.training.group import Group
+from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
 from capsulate.training.recipe import Recipe, names_in
 from capsulate.training.run import METRICS_FILE, Run, require_unused
@@ -114,7 +114,7 @@ def _seconds_of(plan: Plan) -> float:
     """A whole run's, from a few timed steps."""
     assert plan.recipe.epochs and plan.dataset.val
     with backend_of(plan.recipe), torch.random.fork_rng(devices=[]), torch.enable_grad():
-        trainer, times = Trainer(plan, Group()), []
+        trainer, times = Trainer(plan, Peers()), []
         trainer.model.train()
         for step in range(_TIMED_STEPS):
             started = time.monotonic()

@@ -13,8 +13,8 @@ from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, write_atomically
 from capsulate.training.devices import backend_of, routing_backend, thread_count
-from capsulate.training.group import Group
 from capsulate.training.loop import Loop
+from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, make_plan
 from capsulate.training.presets import recipe_text
 from capsulate.training.run import RECIPE_FILE, STATE_FILE, VALIDATION_FILE, Run, create_run
@@ -25,13 +25,13 @@ from capsulate.validation import require
 _BACKENDS = {"cpu": "the fused CPU kernel", "triton": "the Triton kernel", "reference": "the reference"}
 
 
-def start(plan: Plan, out: Path | None, group: Group) -> Run:
+def start(plan: Plan, out: Path | None, peers: Peers) -> Run:
     """Train in a new folder, on the leader's machine."""
     dataset = plan.dataset
     with backend_of(plan.recipe), ExitStack() as held:
-        trainer = Trainer(plan, group)
+        trainer = Trainer(plan, peers)
         state = State(Progress(dataset.fingerprint(), torch.get_num_threads()), plan.model.state_dict())
-        same = group.from_leader(lambda: state.progress.fingerprint) == state.progress.fingerprint
+        same = peers.from_leader(lambda: state.progress.fingerprint) == state.progress.fingerprint
         require(same, "The processes have read different data. Give every machine the same copy.")
 
         def fill(folder: Path) -> None:
@@ -47,14 +47,14 @@ def start(plan: Plan, out: Path | None, group: Group) -> Run:
             held.enter_context(locked(folder))
             return folder
 
-        folder = group.from_leader(create)
+        folder = peers.from_leader(create)
         _train(folder, trainer, state)
     return Run(folder)
 
 
 def resume(
     folder: Path,
-    group: Group,
+    peers: Peers,
     *,
     backbone: nn.Module | None = None,
     device: str | None = None,
@@ -68,8 +68,8 @@ def resume(
             held.enter_context(locked(folder))
             return None if Run(folder).finished else State.read(folder / STATE_FILE)
 
-        recipe = group.from_leader(lambda: Run(folder).recipe)
-        if (state := group.from_leader(reopen)) is None:
+        recipe = peers.from_leader(lambda: Run(folder).recipe)
+        if (state := peers.from_leader(reopen)) is None:
             return None
         recipe = replace(recipe, device=device or recipe.device, data=data or recipe.data)
         plan = make_plan(recipe, backbone=backbone, dataset=dataset)
@@ -79,7 +79,7 @@ def resume(
             f"Put them back, or train on the new data with `--from {shlex.quote(str(folder))}`.",
         )
         with backend_of(recipe), thread_count(state.progress.threads):
-            _train(folder, Trainer(plan, group), state)
+            _train(folder, Trainer(plan, peers), state)
     return plan.dataset
 
 

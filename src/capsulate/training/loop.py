@@ -22,7 +22,7 @@ from capsulate.training.state import FORMAT, Epoch, State
 from capsulate.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 60
-_STEPS_BETWEEN_CHECKS = 50  # on a GPU or in a group, where a check makes everything wait
+_STEPS_BETWEEN_CHECKS = 50  # on a GPU or among peers, where a check makes everything wait
 _IMAGES_FOR_TEMPERATURE = 1_000
 
 
@@ -33,7 +33,7 @@ class _Diverged(Exception):
 class Loop:
     def __init__(self, folder: Path, trainer: Trainer, state: State) -> None:
         self.folder, self.trainer, self.state, self.progress = folder, trainer, state, state.progress
-        self.recipe, self.dataset, self.group = trainer.plan.recipe, trainer.plan.dataset, trainer.group
+        self.recipe, self.dataset, self.peers = trainer.plan.recipe, trainer.plan.dataset, trainer.peers
         self.saved_at = time.monotonic()
 
     def run(self) -> None:
@@ -50,10 +50,10 @@ class Loop:
                     self._end_epoch(*self._train_epoch(interrupt))
             except _Diverged:
                 stopped = "diverged"
-        if interrupt.is_set() and self.group.size == 1:
+        if interrupt.is_set() and self.peers.size == 1:
             raise KeyboardInterrupt
         metrics = self._final_metrics(stopped or ("minutes" if self.progress.step < self.trainer.steps else "epochs"))
-        self.group.from_leader(lambda: self._finish(metrics))
+        self.peers.from_leader(lambda: self._finish(metrics))
 
     def _planned_steps(self) -> int:
         return planned_steps(self.recipe, self.progress.step, self.progress.seconds, self.trainer.steps)
@@ -68,7 +68,7 @@ class Loop:
         trainer, progress = self.trainer, self.progress
         epoch, done = divmod(progress.step, trainer.steps_per_epoch)
         peak = self.recipe.learning_rate * plateau_factor(self.recipe, progress.accuracies)
-        between_checks = 1 if trainer.device.type == "cpu" and self.group.size == 1 else _STEPS_BETWEEN_CHECKS
+        between_checks = 1 if trainer.device.type == "cpu" and self.peers.size == 1 else _STEPS_BETWEEN_CHECKS
         batches, steps = trainer.batches(epoch), self._planned_steps()
         trainer.model.train()
         whole = math.ceil(60 * self.recipe.minutes) if self.recipe.minutes else trainer.steps
@@ -93,24 +93,24 @@ class Loop:
         return int(self.progress.seconds) if self.recipe.minutes else self.progress.step
 
     def _book(self, losses: list[torch.Tensor], since: float) -> None:
-        self.progress.loss_sum += self.group.total(torch.stack(losses).sum()).item()
+        self.progress.loss_sum += self.peers.total(torch.stack(losses).sum()).item()
         # The mean, so that every process plans the same number of steps.
-        self.progress.seconds += self.group.total(torch.tensor(time.monotonic() - since)).item() / self.group.size
+        self.progress.seconds += self.peers.total(torch.tensor(time.monotonic() - since)).item() / self.peers.size
         if not math.isfinite(self.progress.loss_sum):
             raise _Diverged
 
     def _save_if_due(self, interrupt: Event) -> None:
         due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
-        stop, save = self.group.total(torch.tensor([interrupt.is_set(), due], dtype=torch.int32)).tolist()
+        stop, save = self.peers.total(torch.tensor([interrupt.is_set(), due], dtype=torch.int32)).tolist()
         if stop or save:
             self._require_finite()
-            self.group.from_leader(self._save_state)
+            self.peers.from_leader(self._save_state)
             self.saved_at = time.monotonic()
         if stop:
             raise KeyboardInterrupt
 
     def _require_finite(self) -> None:
-        if self.group.total(torch.tensor(int(not self.trainer.is_finite()))):
+        if self.peers.total(torch.tensor(int(not self.trainer.is_finite()))):
             raise _Diverged
 
     def _end_epoch(self, rate: float, images: int) -> None:
@@ -136,7 +136,7 @@ class Loop:
             write_history(self.folder, progress.history)
             self._save_state()
 
-        self.group.from_leader(save)
+        self.peers.from_leader(save)
         self.saved_at = time.monotonic()
         score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
         console.notify(f"{self._title(number)}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}")
@@ -178,7 +178,7 @@ class Loop:
             "backend": routing_backend(self.recipe, trainer.device),
             "device": trainer.device.type,
             "threads": torch.get_num_threads(),
-            "processes": self.group.size,
+            "processes": self.peers.size,
         }
 
     def _finish(self, metrics: dict[str, Any]) -> None:

@@ -82,17 +82,17 @@ def make_plan(
         dataset.val is not None or not (recipe.plateau or recipe.patience),
         "plateau and patience watch validation accuracy, and there is no validation split. Set them to 0.",
     )
-    steps, images = dataset.preprocessing, dataset.train.images
+    preprocessing, images = dataset.preprocessing, dataset.train.images
 
     def build() -> Model:
         options = recipe.given("Architecture")
-        return create_model(recipe.model, steps.input_shape, len(dataset.classes), backbone=backbone, **options)
+        return create_model(recipe.model, preprocessing.input_shape, len(dataset.classes), backbone=backbone, **options)
 
     require_room_for_weights(build)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(recipe.seed)
         model = build()
-    model.standardize.fit(steps.to_input(images[:: len(images) // _IMAGES_FOR_STATISTICS + 1]))
+    model.standardize.fit(preprocessing.to_input(images[:: len(images) // _IMAGES_FOR_STATISTICS + 1]))
     if start is not None:
         _transfer(start, model, dataset.classes)
 
@@ -104,9 +104,9 @@ def make_plan(
         recipe,
         **architecture,
         data=dataset.source,
-        size=(steps.height, steps.width),
-        color="grey" if steps.channels == 1 else "rgb",
-        fit=steps.fit,
+        size=(preprocessing.height, preprocessing.width),
+        color="grey" if preprocessing.channels == 1 else "rgb",
+        fit=preprocessing.fit,
         epochs=recipe.epochs or min(max(math.ceil(_IMAGES_TO_SEE / len(images)), fewest), most),
         batch_size=recipe.batch_size or (32 if len(images) < _SMALL_DATA else 64),
     )

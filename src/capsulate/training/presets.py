@@ -51,13 +51,13 @@ def recipe_text(recipe: Recipe) -> str:
 
 def settings_of(classifier: Classifier) -> Settings:
     """What a fine-tuning run takes over from its model."""
-    steps, options = classifier.preprocessing, asdict(classifier.model.options)
+    preprocessing, options = classifier.preprocessing, asdict(classifier.model.options)
     return {
         "model": classifier.model.name,
         **{name: value for name, value in options.items() if value not in (None, ())},
-        "size": (steps.height, steps.width),
-        "color": "grey" if steps.channels == 1 else "rgb",
-        "fit": steps.fit,
+        "size": (preprocessing.height, preprocessing.width),
+        "color": "grey" if preprocessing.channels == 1 else "rgb",
+        "fit": preprocessing.fit,
     }
 
 

@@ -13,8 +13,8 @@ from capsulate.inference.classifier import infer_logits
 from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import choose_device
-from capsulate.training.group import Group
 from capsulate.training.optimizers import optimizers_for, set_rate
+from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, augmentation_of
 from capsulate.training.state import State
 from capsulate.validation import require
@@ -36,18 +36,18 @@ class Loss(nn.Module):
 class Trainer:
     """Nothing in a step waits for the device. Build and use it inside `backend_of(plan.recipe)`."""
 
-    def __init__(self, plan: Plan, group: Group) -> None:
+    def __init__(self, plan: Plan, peers: Peers) -> None:
         recipe, train = plan.recipe, plan.dataset.train
         assert recipe.epochs and recipe.batch_size
-        self.plan, self.group, self.device = plan, group, choose_device(recipe)
+        self.plan, self.peers, self.device = plan, peers, choose_device(recipe)
         self.steps_per_epoch = math.ceil(len(train) / recipe.batch_size)
         self.steps = recipe.epochs * self.steps_per_epoch
         smallest_batch = len(train) // self.steps_per_epoch
-        require(smallest_batch >= group.size, f"{group.size} processes cannot share a batch of {smallest_batch}.")
+        require(smallest_batch >= peers.size, f"{peers.size} processes cannot share a batch of {smallest_batch}.")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.model = plan.model.to(self.device)
-        require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / group.size))
+        require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / peers.size))
 
         self.images, self.labels = train.images.to(self.device), train.labels.to(self.device)
         self.augmentation, self.generator = augmentation_of(recipe), torch.Generator(self.device)
@@ -55,7 +55,7 @@ class Trainer:
         self.optimizers = optimizers_for(recipe, self.model)
         norms = (each for each in self.model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
         self.momenta = {norm: norm.momentum for norm in norms if norm.momentum and not recipe.compile}
-        self.loss: Callable[..., Tensor] = group.synchronized(Loss(self.model))
+        self.loss: Callable[..., Tensor] = peers.synchronized(Loss(self.model))
         if recipe.compile:
             self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.images.is_cuda else None)
 
@@ -74,9 +74,9 @@ class Trainer:
     def learn(self, batch: Tensor, step: int, rate: float) -> Tensor:
         """One update. Returns the summed loss of this process's share of the batch."""
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
-        torch.default_generator.manual_seed(self._seed(_DROPOUT, step, self.group.rank))
+        torch.default_generator.manual_seed(self._seed(_DROPOUT, step, self.peers.rank))
         images = self.augmentation(self.images[batch], self.plan.dataset.preprocessing, self.generator)
-        images, labels = self.group.share(images).contiguous(), self.group.share(self.labels[batch]).contiguous()
+        images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.
             norm.momentum = max(momentum, 1 / (step + 1))
@@ -85,17 +85,17 @@ class Trainer:
             set_rate(optimizer, rate)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.recipe.precision == "bfloat16"):
             loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
-        # The group averages over processes, whose shares may differ in size.
-        (loss * (self.group.size / len(batch))).backward()
+        # Gradients are averaged over processes, whose shares may differ in size.
+        (loss * (self.peers.size / len(batch))).backward()
         for optimizer in self.optimizers:
             optimizer.step()
         return loss.detach().float()
 
     def logits(self, split: Split) -> Tensor:
         """[N, classes], each image scored by one process."""
-        self.group.adopt_buffers(self.model)
-        share = infer_logits(self.model, self.group.share(split.images), self.plan.dataset.preprocessing)
-        return self.group.gather(share, len(split))
+        self.peers.adopt_buffers(self.model)
+        share = infer_logits(self.model, self.peers.share(split.images), self.plan.dataset.preprocessing)
+        return self.peers.gather(share, len(split))
 
     def is_finite(self) -> bool:
         tensors = [*self.model.state_dict().values(), *self._moments().values()]

@@ -11,8 +11,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capsulate import console
-from capsulate.data.benchmarks import find_file
 from capsulate.data.paths import images_under
+from capsulate.data.readers.published import find_file
 from capsulate.errors import CapsulateError
 
 _TIMEOUT_SECONDS = 20

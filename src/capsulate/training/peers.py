@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts. Alone, a process is a group of one, and every exchange is nothing."""
+"""The processes that `torchrun` starts. Alone, a process is its own leader, and every exchange is nothing."""
 
 import os
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 @dataclass(frozen=True)
-class Group:
+class Peers:
     rank: int = 0
     size: int = 1
 
@@ -61,7 +61,7 @@ class Group:
         return self.total(whole)
 
     def synchronized(self, module: nn.Module) -> nn.Module:
-        """`module`, with its gradients averaged over the group."""
+        """`module`, with its gradients averaged over the peers."""
         return module if self.size == 1 else nn.parallel.DistributedDataParallel(module)
 
     def adopt_buffers(self, module: nn.Module) -> None:
@@ -72,10 +72,10 @@ class Group:
 
 
 @contextmanager
-def joined() -> Iterator[Group]:
-    """Join the group that the environment describes. Only its leader speaks."""
+def joined() -> Iterator[Peers]:
+    """Join the peers that the environment describes. Only their leader speaks."""
     if process_count() == 1:
-        yield Group()
+        yield Peers()
         return
     ours = not dist.is_initialized()
     if ours:
@@ -85,9 +85,9 @@ def joined() -> Iterator[Group]:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
-        group = Group(dist.get_rank(), dist.get_world_size())
-        with console.silenced(not group.leads):
-            yield group
+        peers = Peers(dist.get_rank(), dist.get_world_size())
+        with console.silenced(not peers.leads):
+            yield peers
     finally:
         if ours:
             dist.destroy_process_group()

@@ -6,10 +6,17 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from capsulate.data.benchmarks import CIFAR_FILES, CIFAR_FOLDER, IDX_FILES, read_cifar, read_idx, with_conventions
 from capsulate.data.catalog import Catalog
-from capsulate.data.download import Download, provide
-from capsulate.data.folders import read_folder
+from capsulate.data.readers.download import Download, provide
+from capsulate.data.readers.folders import read_folder
+from capsulate.data.readers.published import (
+    CIFAR_FILES,
+    CIFAR_FOLDER,
+    IDX_FILES,
+    read_cifar,
+    read_idx,
+    with_conventions,
+)
 from capsulate.errors import CapsulateError
 
 SAMPLE = "sample"
@@ -85,7 +92,7 @@ NAMED = {
 
 
 def read_named(name: str) -> Catalog:
-    folder = Path(__file__).with_name(SAMPLE) if name == SAMPLE else _home() / name
+    folder = Path(__file__).parent.with_name(SAMPLE) if name == SAMPLE else _home() / name
     provide(NAMED[name].downloads, folder)
     return NAMED[name].read(folder)
 

@@ -5,12 +5,12 @@ import re
 from pathlib import Path
 
 from capsulate import console
-from capsulate.data.arrays import read_arrays
-from capsulate.data.benchmarks import with_conventions
 from capsulate.data.catalog import Catalog
-from capsulate.data.folders import read_folder
-from capsulate.data.named import NAMED, read_named
-from capsulate.data.table import read_table
+from capsulate.data.readers.arrays import read_arrays
+from capsulate.data.readers.folders import read_folder
+from capsulate.data.readers.named import NAMED, read_named
+from capsulate.data.readers.published import with_conventions
+from capsulate.data.readers.table import read_table
 from capsulate.errors import CapsulateError
 
 _KINDS = f"Give a folder with a folder per class, a .csv or .npz file, or one of {', '.join(NAMED)}."
