@@ -7,8 +7,9 @@ from capsulate.errors import CapsulateError
 
 if TYPE_CHECKING:
     from capsulate import nn
-    from capsulate.api import load, resume, sweep, train
+    from capsulate.api import resume, sweep, train
     from capsulate.inference import Classifier, Ensemble, Evaluation, Prediction
+    from capsulate.inference.opening import load
     from capsulate.models import Model, create_model
     from capsulate.ops import use_backend
     from capsulate.study.diagnostics import inspect_routing, robustness
@@ -16,8 +17,9 @@ if TYPE_CHECKING:
     from capsulate.training.run import Run
 
 _HOMES = {
-    "api": ("load", "resume", "sweep", "train"),
+    "api": ("resume", "sweep", "train"),
     "inference": ("Classifier", "Ensemble", "Evaluation", "Prediction"),
+    "inference.opening": ("load",),
     "models": ("Model", "create_model"),
     "ops": ("use_backend",),
     "study.diagnostics": ("inspect_routing", "robustness"),

@@ -1,18 +1,17 @@
-"""The calls that join the packages: a run and its report, a sweep and its table, one model or several."""
+"""The calls that join the packages: a run and its report, a sweep and its table."""
 
 import os
 from collections.abc import Iterable
 from pathlib import Path
-from typing import Any, overload
+from typing import Any
 
 from torch import nn
 
 from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
-from capsulate.inference import Classifier, Ensemble
-from capsulate.inference.classifier import read_classifier
-from capsulate.inference.ensemble import Combination
+from capsulate.files import Place
+from capsulate.models import own_backbone
 from capsulate.study.grid import Schedule, configurations
 from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
@@ -20,8 +19,6 @@ from capsulate.training.peers import joined, process_count, restarts
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
 from capsulate.validation import conform, require
-
-Place = str | os.PathLike[str]
 
 
 def train(
@@ -44,17 +41,17 @@ def train(
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
     folder = None if out is None else Path(out)
-    with joined() as peers:
+    with joined() as peers, own_backbone(backbone, settings) as settings:
         if folder and restarts() and peers.from_leader((folder / RECIPE_FILE).exists):
-            run, dataset = Run(folder), launch.resume(folder, peers, backbone=backbone)
+            run, dataset = Run(folder), launch.resume(folder, peers)
         else:
             if folder:
                 peers.from_leader(lambda: require_unused(folder))
-            chosen, start = choose_recipe(recipe, {"data": data, **settings}, backbone)
-            plan = make_plan(chosen, start, backbone)
+            chosen, start = choose_recipe(recipe, {"data": data, **settings})
+            plan = make_plan(chosen, start)
             run, dataset = launch.start(plan, folder, peers), plan.dataset
-    if peers.leads:
-        _conclude(run, dataset, backbone, report)
+        if peers.leads:
+            _conclude(run, dataset, report)
     return run
 
 
@@ -69,13 +66,13 @@ def resume(
     """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
     folder = Path(run)
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
-    with joined() as peers:
+    with joined() as peers, own_backbone(backbone):
         source = None if data is None else os.fspath(data)
-        dataset = launch.resume(folder, peers, backbone=backbone, device=device, data=source)
+        dataset = launch.resume(folder, peers, device=device, data=source)
         if dataset is None:
             console.notify(f"{folder} has already finished.")
-    if peers.leads:
-        _conclude(Run(folder), dataset, backbone, report and dataset is not None)
+        if peers.leads:
+            _conclude(Run(folder), dataset, report and dataset is not None)
     return Run(folder)
 
 
@@ -122,28 +119,7 @@ def sweep(
     return finished
 
 
-@overload
-def load(model: Place, /, *, backbone: nn.Module | None = None) -> Classifier: ...
-@overload
-def load(
-    model: Place, /, *others: Place, combine: Combination = ..., backbone: nn.Module | None = None
-) -> Ensemble: ...
-def load(
-    model: Place, /, *others: Place, combine: Combination = "probabilities", backbone: nn.Module | None = None
-) -> Classifier | Ensemble:
-    """Open a run folder or a model file, or several as an ensemble. No code in them is ever run.
-
-    Args:
-        combine: Whether an ensemble averages `probabilities`, or sums `scores`.
-        backbone: For a model that was trained on a backbone of your own, a module like it.
-    """
-    require(backbone is None or not others, "Load each model with its own backbone, and join them in an Ensemble.")
-    require(others or combine == "probabilities", "combine has no effect on one model. Add another, as with --with.")
-    members = [read_classifier(path, backbone) for path in (model, *others)]
-    return Ensemble(members, combine) if others else members[0]
-
-
-def write_report(folder: Path, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> Path:
+def write_report(folder: Path, dataset: Dataset | None = None) -> Path:
     """report.html, in the folder of a run or a sweep."""
     # Matplotlib is slow to import, so it waits until there is something to draw.
     from capsulate.study.run_report import write_run_report
@@ -151,17 +127,17 @@ def write_report(folder: Path, dataset: Dataset | None = None, backbone: nn.Modu
 
     if (folder / SWEEP_FILE).exists():
         return write_sweep_report(Sweep(folder))
-    return write_run_report(Run(folder), dataset, backbone)
+    return write_run_report(Run(folder), dataset)
 
 
-def _conclude(run: Run, dataset: Dataset | None, backbone: nn.Module | None, report: bool) -> None:
+def _conclude(run: Run, dataset: Dataset | None, report: bool) -> None:
     launch.check_divergence(run)
     if report:
-        _report_if_possible(run.path, dataset, backbone)
+        _report_if_possible(run.path, dataset)
 
 
-def _report_if_possible(folder: Path, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> None:
+def _report_if_possible(folder: Path, dataset: Dataset | None = None) -> None:
     try:
-        console.notify(f"Report: {write_report(folder, dataset, backbone)}")
+        console.notify(f"Report: {write_report(folder, dataset)}")
     except CapsulateError as error:
         console.warn(f"Training has finished, but there is no report. {error}")

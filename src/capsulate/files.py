@@ -13,6 +13,8 @@ from filelock import FileLock, Timeout
 
 from capsulate.errors import CapsulateError
 
+Place = str | os.PathLike[str]
+
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
 
 

@@ -2,8 +2,9 @@
 
 import difflib
 import numbers
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import fields
+from functools import cache
 from types import NoneType, UnionType
 from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
@@ -63,10 +64,23 @@ def _is_finite(number: Any) -> bool:
     return bool(abs(number) < 1e300)  # math.isfinite raises on an integer that no float can hold
 
 
-def from_mapping(kind: type[T], values: Mapping[str, Any], what: str) -> T:
+@cache
+def _annotations(kind: Any) -> dict[str, Any]:
+    hints = get_type_hints(kind)
+    return {field.name: hints[field.name] for field in fields(kind)}
+
+
+def conform_fields(instance: object) -> None:
+    """Bring every field of a dataclass, also a frozen one, to its annotated type."""
+    kind: Any = type(instance)
+    for name, annotation in _annotations(kind).items():
+        object.__setattr__(instance, name, conform(name, getattr(instance, name), annotation))
+
+
+def from_mapping(kind: Callable[..., T], values: Mapping[str, Any], what: str) -> T:
     """The dataclass `kind` with these values. `what` names a key in the message for an unknown one."""
-    hints, names = get_type_hints(kind), [field.name for field in fields(kind)]  # type: ignore[arg-type]
+    annotations = _annotations(kind)
     for name in values:
-        if name not in names:
-            raise unknown(what, name, names)
-    return kind(**{name: conform(name, value, hints[name]) for name, value in values.items()})
+        if name not in annotations:
+            raise unknown(what, name, annotations)
+    return kind(**{name: conform(name, value, annotations[name]) for name, value in values.items()})

@@ -138,7 +138,8 @@ def test_one_colour_file_among_grey_ones_makes_the_data_colour(root, fill):
 def test_automatic_size_suits_the_images_and_crops_nothing(root, fill, sizes, options, expected):
     for name, size in zip("ab", sizes, strict=True):
         fill({name: 2}, size=size)
-    assert load_dataset(root, DataOptions(**options)).preprocessing == Preprocessing(*expected, 1, "stretch", 0)
+    dataset = load_dataset(root, DataOptions(size=options.get("size")), options.get("min_side", 1))
+    assert dataset.preprocessing == Preprocessing(*expected, 1, "stretch", 0)
 
 
 def test_automatic_size_is_upright(root):
@@ -150,11 +151,12 @@ def test_automatic_size_is_upright(root):
     assert load_dataset(root, ALL).train.images.shape[2:] == (30, 20)
 
 
-def test_too_much_memory_is_refused_before_decoding(root):
+def test_too_much_memory_is_refused_before_decoding(root, monkeypatch):
+    monkeypatch.setenv("CAPSULATE_MEMORY_GB", "8")
     for index in range(200):
         (root / str(index % 2)).mkdir(exist_ok=True)
         (root / str(index % 2) / f"{index}.png").touch()
-    with pytest.raises(CapsulateError, match=r"9\.4 GiB.*--size"):
+    with pytest.raises(CapsulateError, match=r"10\.1 GB.*--size"):
         load_dataset(root, DataOptions(size=(4096, 4096)))
 
 

@@ -61,7 +61,12 @@ def test_the_operators_themselves_check_shape_and_type():
 def test_the_kernel_is_the_default_for_what_it_covers():
     cpu = torch.device("cpu")
     assert backend_for(cpu) == "cpu"
-    assert backend_for(cpu, torch.float64) == backend_for(cpu, covered=False) == "reference"
+    assert (
+        backend_for(cpu, torch.float64)
+        == backend_for(cpu, pose_size=3)
+        == backend_for(cpu, child_size=4)
+        == "reference"
+    )
     with pytest.raises(CapsulateError, match="Unknown backend"), use_backend("gpu"):
         pass
 

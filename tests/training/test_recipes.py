@@ -1,12 +1,12 @@
-from dataclasses import fields
 from pathlib import Path
 
 import pytest
 from toys import ROOT
 
 from capsulate import CapsulateError
+from capsulate.options import DECLARED
 from capsulate.study.sizes import recipe_sizes
-from capsulate.training.plan import choose_recipe, options_of
+from capsulate.training.plan import choose_recipe
 from capsulate.training.presets import read_recipe, shipped_recipes
 from capsulate.training.recipe import Recipe
 from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
@@ -61,10 +61,10 @@ def test_a_bad_recipe_names_its_cause(content, message):
 def test_a_matrix_recipe_carries_over_to_the_control_and_to_other_variants(name):
     matrix, cnn = chosen(name), chosen(name, model="cnn")
     assert (cnn.epochs, cnn.learning_rate, cnn.rotate) == (matrix.epochs, matrix.learning_rate, matrix.rotate)
-    assert options_of(cnn).trunk_widths == options_of(matrix).trunk_widths
-    assert options_of(cnn).label_smoothing == options_of(matrix).label_smoothing
+    assert cnn.options().trunk_widths == matrix.options().trunk_widths
+    assert cnn.options().label_smoothing == matrix.options().label_smoothing
     for variant in "hasani", "normalized":
-        assert options_of(chosen(name, variant=variant)).variant == variant
+        assert chosen(name, variant=variant).options().variant == variant
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("default")])
@@ -75,7 +75,7 @@ def test_no_default_flips_or_crops(name):
 
 def test_every_key_is_documented():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    flags = (f"`--{field.name.replace('_', '-')}`".replace("start-", "") for field in fields(Recipe)[1:])
+    flags = (f"`--{name.replace('_', '-')}`".replace("start-", "") for name in DECLARED if name != "data")
     assert [flag for flag in flags if flag not in text] == []
 
 

@@ -1,34 +1,44 @@
-"""A flag for each key of a recipe. Values stay text here, so that flags and files are read by the same rules."""
+"""A flag for each declared option. Values stay text here, so that flags and files are read by the same rules."""
 
-from collections.abc import Iterable
-from dataclasses import asdict, fields, make_dataclass
-from typing import TYPE_CHECKING, Annotated, Any
+import ast
+from collections.abc import Callable, Iterator
+from dataclasses import asdict, make_dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from cyclopts import Group, Parameter
 
-from capsulate.training.recipe import Recipe, names_in
+from capsulate.options import Section
 
-_SECTIONS = "Data", "Augmentation", "Model", "Architecture", "Training", "Machine"
-_GROUPS = {name: Group(name, sort_key=order) for order, name in enumerate(_SECTIONS, 1)}
+_DECLARING = "data/options.py", "data/augmentation.py", "models/*.py", "training/recipe.py"
+_GROUPS = {name: Group(name, sort_key=order) for order, name in enumerate(get_args(Section), 1)}
 _SPELLINGS = {"start_from": "--from"}
 
 Words = Annotated[list[str] | None, Parameter(consume_multiple=True)]
 Whole = Annotated[int, Parameter(converter=lambda _, tokens: int(tokens[0].value))]  # cyclopts would round 2.7
 
 
-def _flags(names: Iterable[str]) -> Any:
+def _declarations() -> Iterator[tuple[str, str, str, bool]]:
+    """Each option's name, section and help, and whether it is a switch. To import them would load torch for --help."""
+    for path in (path for pattern in _DECLARING for path in sorted(Path(__file__).parents[1].glob(pattern))):
+        classes = (node for node in ast.parse(path.read_bytes()).body if isinstance(node, ast.ClassDef))
+        for line in (line for node in classes for line in node.body):
+            match line:
+                case ast.AnnAssign(ast.Name(name), kind, ast.Call(ast.Name("option"), [section, help, *_])):
+                    yield name, ast.literal_eval(section), ast.literal_eval(help), ast.unparse(kind) == "bool"
+
+
+_OPTIONS = {each[0]: each[1:] for each in _declarations() if each[0] != "data"}
+
+
+def _flags(wanted: Callable[[str, str], bool]) -> Any:
     flags = []
-    for field in (field for field in fields(Recipe) if field.name in names and field.name != "data"):
-        is_switch = isinstance(field.default, bool)
-        flag = _SPELLINGS.get(field.name, f"--{field.name.replace('_', '-')}")
-        parameter = Parameter(
-            flag,
-            negative=f"--no-{flag[2:]}" if is_switch else (),
-            metavar="",
-            help=field.metadata["help"],
-            group=_GROUPS[field.metadata["group"]],
-        )
-        flags.append((field.name, Annotated[(bool if is_switch else str) | None, parameter], None))
+    for name, (section, help, is_switch) in _OPTIONS.items():
+        if wanted(name, section):
+            flag = _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
+            negative = f"--no-{flag[2:]}" if is_switch else ()
+            parameter = Parameter(flag, negative=negative, metavar="", help=help, group=_GROUPS[section])
+            flags.append((name, Annotated[(bool if is_switch else str) | None, parameter], None))
     kind = make_dataclass("Flags", flags, kw_only=True, frozen=True)
     kind.__module__ = __name__  # cyclopts does not look into what seems to be the standard library's
     return Annotated[kind | None, Parameter(name="*")]
@@ -40,10 +50,10 @@ if TYPE_CHECKING:
     DataFlags = Any
     ArchitectureFlags = Any
 else:
-    TrainFlags = _flags(names_in(None))
-    SweepFlags = _flags(set(names_in(None)) - {"iterations"})
-    DataFlags = _flags([*names_in("Data"), "model"])
-    ArchitectureFlags = _flags(names_in("Architecture"))
+    TrainFlags = _flags(lambda name, section: True)
+    SweepFlags = _flags(lambda name, section: name != "iterations")
+    DataFlags = _flags(lambda name, section: section == "Data" or name == "model")
+    ArchitectureFlags = _flags(lambda name, section: section == "Architecture")
 
 
 def given(flags: Any) -> dict[str, Any]:

@@ -10,7 +10,6 @@ from cyclopts import Parameter
 from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import write_atomically
-from capsulate.training.spelling import read_settings
 from capsulate.validation import require
 
 _MOST_DUPLICATES = 50
@@ -91,6 +90,7 @@ def benchmark(
     from capsulate.study.benchmark import MODELS
     from capsulate.study.benchmark import benchmark as measure
     from capsulate.training.presets import by_layer
+    from capsulate.training.spelling import read_settings
 
     names = model or (["matrix"] if given(flags) else MODELS)
     settings = by_layer(

@@ -7,32 +7,21 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from capsulate.data.limits import check_choice, check_fraction
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.errors import CapsulateError
+from capsulate.options import Settings, option
 
 
 @dataclass(frozen=True)
-class Augmentation:
+class Augmentation(Settings):
     """Each image gets its own change, drawn evenly between minus and plus the given amount."""
 
-    rotate: float = 0.0
-    """Degrees."""
-    scale: float = 0.0
-    """A fraction of the size."""
-    shift: float = 0.0
-    """A fraction of the side."""
-    flip: bool = False
-    """Mirror half of the images left to right."""
+    rotate: float = option("Augmentation", "Random rotation, up to so many degrees", 0.0, within=(0, 180))
+    scale: float = option("Augmentation", "Random zoom, up to this fraction", 0.0, fraction=True)
+    shift: float = option("Augmentation", "Random shift, up to this fraction of the side", 0.0, fraction=True)
+    flip: bool = option("Augmentation", "Mirror half of the images", False)
 
-    def __post_init__(self) -> None:
-        if not isinstance(self.rotate, int | float) or not 0 <= self.rotate <= 180:
-            raise CapsulateError(f"rotate must be from 0 to 180 degrees, not {self.rotate!r}.")
-        check_fraction("scale", self.scale)
-        check_fraction("shift", self.shift)
-        check_choice("flip", self.flip, True, False)
-
-    def __call__(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
+    def augment(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
         """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop."""
         count, device = len(images), images.device
         _, height, width = preprocessing.input_shape

@@ -14,9 +14,9 @@ from numpy.typing import NDArray
 
 from capsulate import console
 from capsulate.data.dataset import Skipped
-from capsulate.data.limits import check_memory
 from capsulate.data.pixels import ImageSource, UnreadableImageError
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.memory import require_memory
 
 _THREADS = min(8, os.cpu_count() or 1)
 _STACK_PIXELS = 2**19
@@ -33,7 +33,7 @@ class Decoded(NamedTuple):
 def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: Preprocessing) -> Decoded:
     """`preprocessing.apply` for every source. One that cannot be read is listed, and nothing is printed about it."""
     count, shape = len(sources), preprocessing.held_shape
-    check_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
+    require_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
     images = np.empty((count, *shape), np.uint8)
     reasons: dict[int, str] = {}
     stack = sources if isinstance(sources, np.ndarray) and preprocessing.can_stack(sources) else None
@@ -49,7 +49,7 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
             return stop - start
         for index in range(start, stop):
             try:
-                images[index] = preprocessing.apply_to_one(sources[index])
+                images[index] = preprocessing.apply(sources[index]).numpy()
             except UnreadableImageError as error:
                 reasons[index] = error.reason
         return stop - start

@@ -13,25 +13,26 @@ from capsulate import console
 from capsulate.data.catalog import Part, SplitName
 from capsulate.data.dataset import Dataset, Skipped, Split
 from capsulate.data.decoding import decode_images
-from capsulate.data.limits import check_choice, check_memory
 from capsulate.data.options import DataOptions
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.sources import locate, read_catalog, short_name
 from capsulate.data.sizing import choose_preprocessing
 from capsulate.data.splitting import choose_parts
 from capsulate.errors import CapsulateError
+from capsulate.memory import require_memory
+from capsulate.validation import conform
 
 
-def load_dataset(source: str | Path, options: DataOptions) -> Dataset:
+def load_dataset(source: str | Path, options: DataOptions, min_side: int = 1) -> Dataset:
     """Read a named dataset, a folder, a CSV file or an .npz file, and warn of everything that is left out."""
     location = locate(source)
     catalog = read_catalog(location, options.group)
     if "train" not in catalog.parts:
         raise CapsulateError(f"{location} has no training images. Add a train split, or give one split's own folder.")
-    preprocessing = choose_preprocessing(catalog, options)
+    preprocessing = choose_preprocessing(catalog, options, min_side)
     parts = choose_parts(catalog, options)
     count = sum(map(len, parts.values()))
-    check_memory(
+    require_memory(
         count * math.prod(preprocessing.held_shape),
         f"{count:,} images of {'×'.join(map(str, preprocessing.held_shape))}",
         "Use a smaller --size, --color grey, or --limit.",
@@ -73,7 +74,7 @@ def load_split(
         split = "test" if "test" in catalog.parts else "val" if "val" in catalog.parts else "train"
         if split == "train":
             console.notify(f"{location} has no test or validation split, so every image counts, also any trained on.")
-    check_choice("split", split, "train", "val", "test")
+    split = conform("split", split, SplitName)
     if split not in catalog.parts:
         raise CapsulateError(f"{location} has no {split} split of its own. Choose {' or '.join(catalog.parts)}.")
     _warn_of(catalog.skipped)

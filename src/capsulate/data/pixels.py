@@ -13,11 +13,11 @@ import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
 
-from capsulate.data.limits import MAX_PIXELS
 from capsulate.errors import CapsulateError
 
 ImageSource: TypeAlias = str | os.PathLike[str] | Image.Image | NDArray[Any] | torch.Tensor
 
+MAX_PIXELS = 120_000_000
 # Pillow knows more formats, but reads some, such as EPS, by running another program on the file.
 _FORMATS = ("JPEG", "PNG", "PPM", "BMP", "GIF", "TIFF", "WEBP", "AVIF", "JPEG2000")
 _TURNS = {

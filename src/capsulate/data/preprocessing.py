@@ -1,5 +1,6 @@
 """The one value that says how an image becomes the network's input."""
 
+import math
 from dataclasses import asdict, dataclass, fields
 from typing import Any, Literal, Self, TypeAlias
 
@@ -8,12 +9,13 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from capsulate.data.limits import MAX_SIDE, check_choice, check_whole
 from capsulate.data.pixels import ImageSource, opened
 from capsulate.errors import CapsulateError
+from capsulate.validation import conform_fields, require, require_between
 
 Fit: TypeAlias = Literal["stretch", "crop"]
 
+MAX_SIDE = 4096
 _FILTER = Image.Resampling.BILINEAR
 
 
@@ -28,10 +30,10 @@ class Preprocessing:
     margin: int = 0
 
     def __post_init__(self) -> None:
-        for name, least in (("height", 1), ("width", 1), ("channels", 1), ("margin", 0)):
-            check_whole(name, getattr(self, name), least)
-        check_choice("channels", self.channels, 1, 3)
-        check_choice("fit", self.fit, "stretch", "crop")
+        conform_fields(self)
+        require_between(self, 1, math.inf, "height", "width")
+        require_between(self, 0, math.inf, "margin")
+        require(self.channels in (1, 3), f"channels must be 1 or 3, not {self.channels}.")
         if (side := max(self.held_shape[1:])) > MAX_SIDE:
             raise CapsulateError(f"A side of {side} pixels with its margin is over {MAX_SIDE}. Choose a smaller size.")
 
@@ -43,20 +45,16 @@ class Preprocessing:
     def held_shape(self) -> tuple[int, int, int]:
         return self.channels, self.height + 2 * self.margin, self.width + 2 * self.margin
 
-    def apply(self, image: ImageSource) -> torch.Tensor:
+    def apply(self, source: ImageSource) -> torch.Tensor:
         """One image as uint8 [*held_shape]. Arrays are [H, W], [H, W, C] or [C, H, W]."""
-        return torch.from_numpy(self.apply_to_one(image).copy())
-
-    def apply_to_one(self, source: ImageSource) -> NDArray[np.uint8]:
-        """`apply`, as a read-only array."""
         _, height, width = self.held_shape
         with opened(source) as image:
             if self.fit == "crop":
                 image = image.crop(self._crop_box(image.height, image.width))
             if self.channels == 1 and image.mode != "L":
                 image = image.convert("L")
-            pixels = np.asarray(image.resize((width, height), _FILTER))
-        return np.broadcast_to(pixels.reshape(height, width, -1).transpose(2, 0, 1), self.held_shape)
+            pixels = torch.from_numpy(np.array(image.resize((width, height), _FILTER)))
+        return pixels.view(height, width, -1).permute(2, 0, 1).expand(self.held_shape)
 
     def can_stack(self, images: NDArray[Any]) -> bool:
         """Whether `images` is uint8 [N, H, W, 1 or 3], and either of the held size or square like it."""

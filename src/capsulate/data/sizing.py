@@ -19,14 +19,14 @@ _NEARLY_SQUARE = 1.2
 _LONGEST_ASPECT = 4
 
 
-def choose_preprocessing(catalog: Catalog, options: DataOptions) -> Preprocessing:
+def choose_preprocessing(catalog: Catalog, options: DataOptions, min_side: int) -> Preprocessing:
     """Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey."""
     usual, train = catalog.usual, catalog.parts["train"]
     if options.size:
         height, width = options.size
     else:
         size = (usual.height, usual.width) if usual else _suitable_size(_sizes(train))
-        least = max(min(size), options.min_side)
+        least = max(min(size), min_side)
         height, width = (side * least // min(size) for side in size)
     if options.color != "auto":
         channels = 1 if options.color == "grey" else 3

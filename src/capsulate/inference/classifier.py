@@ -6,11 +6,10 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from capsulate import console
 from capsulate.data import Preprocessing
-from capsulate.inference.export import export_onnx
 from capsulate.inference.model_file import read_model, write_model
 from capsulate.inference.predictor import Outputs, Predictor
 from capsulate.models import Model
@@ -44,6 +43,8 @@ class Classifier(Predictor):
 
     def export(self, path: str | Path) -> float:
         """Write an ONNX file, once it is seen to agree with the model. Returns their largest difference."""
+        from capsulate.inference.export import export_onnx
+
         return export_onnx(Path(path), self.model, self.classes, self.preprocessing, self.temperature)
 
     @property
@@ -56,9 +57,9 @@ class Classifier(Predictor):
         return Outputs(logits.argmax(1), self.model.scores(logits), (logits.double() / self.temperature).softmax(1))
 
 
-def read_classifier(path: str | os.PathLike[str], backbone: nn.Module | None = None) -> Classifier:
+def read_classifier(path: str | os.PathLike[str]) -> Classifier:
     """From a model file, or a run folder that holds one."""
-    return Classifier(*read_model(Path(path), backbone))
+    return Classifier(*read_model(Path(path)))
 
 
 @torch.no_grad()

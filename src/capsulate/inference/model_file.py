@@ -5,7 +5,6 @@ from dataclasses import asdict
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from capsulate.data import Preprocessing
 from capsulate.errors import CapsulateError
@@ -32,7 +31,7 @@ def write_model(
     write_tensors(path, "model", description, model.state_dict())
 
 
-def read_model(path: Path, backbone: nn.Module | None = None) -> Contents:
+def read_model(path: Path) -> Contents:
     """`path` is a model file, or a run folder that holds one."""
     if path.is_dir():
         if not (path / MODEL_FILE).exists():
@@ -46,16 +45,13 @@ def read_model(path: Path, backbone: nn.Module | None = None) -> Contents:
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         with torch.random.fork_rng(devices=[]):
             model = create_model(
-                description["model"],
-                preprocessing.input_shape,
-                len(classes),
-                backbone=backbone,
-                **description["options"],
+                description["model"], preprocessing.input_shape, len(classes), **description["options"]
             )
         model.load_state_dict(weights)
     except CapsulateError as error:
         raise CapsulateError(f"Cannot open {path}. {error}") from error
     except (KeyError, TypeError, RuntimeError) as error:
-        cause = "is damaged" if backbone is None else "was trained with another backbone"
+        is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
+        cause = "was trained with another backbone" if is_own else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
     return model.eval(), classes, preprocessing, temperature

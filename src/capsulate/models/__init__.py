@@ -1,26 +1,21 @@
 """The architectures, and one call from a name to a model."""
 
-from collections.abc import Callable, Mapping
+import pkgutil
+from collections.abc import Mapping
 from dataclasses import fields
+from importlib import import_module
 from typing import Any
 
 from torch import nn
 
-from capsulate.models.base import Model, Options, Shape
-from capsulate.models.capsnet import CapsNet
-from capsulate.models.cnn import ConvolutionalNetwork
-from capsulate.models.dcnet import DCNet
-from capsulate.models.dcnet_plus_plus import DCNetPlusPlus
-from capsulate.models.matrix import MatrixCapsuleNetwork
-from capsulate.models.residual_capsnet import ResidualCapsNet
-from capsulate.validation import conform, from_mapping, require, unknown
+from capsulate.models.base import MODELS, Model, Options, Shape
+from capsulate.models.trunks import own_backbone
+from capsulate.validation import conform, require, unknown
 
-__all__ = ["MODELS", "Model", "Options", "create_model", "model_options", "model_type", "option_names"]
+__all__ = ["MODELS", "Model", "Options", "create_model", "model_options", "model_type", "option_names", "own_backbone"]
 
-MODELS: dict[str, type[Model]] = {
-    model.name: model
-    for model in (MatrixCapsuleNetwork, ResidualCapsNet, CapsNet, DCNet, DCNetPlusPlus, ConvolutionalNetwork)
-}
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")
 
 
 def model_type(name: str) -> type[Model]:
@@ -38,7 +33,7 @@ def model_options(name: str, values: Mapping[str, Any]) -> Options:
     known = option_names(name)
     for option in values:
         require(option in known, f"The {name} model has no option {option}. It takes {', '.join(known)}.")
-    return from_mapping(model_type(name).options_type, values, "option")
+    return model_type(name).options_type(**values)
 
 
 def create_model(
@@ -55,9 +50,8 @@ def create_model(
     """
     input_shape, classes = conform("input_shape", input_shape, Shape), conform("classes", classes, int)
     require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
-    kind: Callable[..., Model] = model_type(name)
-    if backbone is None:
-        return kind(input_shape, classes, model_options(name, options))
-    require("trunk" in option_names(name), f"The {name} model takes no backbone. Use matrix or cnn.")
-    require(options.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
-    return kind(input_shape, classes, model_options(name, options), backbone)
+    with own_backbone(backbone, options) as options:
+        require(
+            backbone is None or "trunk" in option_names(name), f"The {name} model takes no backbone. Use matrix or cnn."
+        )
+        return model_type(name)(input_shape, classes, model_options(name, options))

@@ -2,8 +2,8 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
-from typing import ClassVar
+from dataclasses import asdict, dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
@@ -11,16 +11,19 @@ from torch import Tensor, nn
 from capsulate.errors import CapsulateError
 from capsulate.models.standardize import Standardization, Standardize
 from capsulate.nn import Capsules
+from capsulate.options import Settings, option
 
 Shape = tuple[int, int, int]
 Reduction = tuple[int, int]  # a convolution's window less its padding, and its stride
 
+MODELS: dict[str, type["Model"]] = {}  # a subclass that has a name enters itself
+
 
 @dataclass(frozen=True)
-class Options(ABC):
+class Options(Settings, ABC):
     """An architecture's options. Once built, none is left to a preset, so they can be stored."""
 
-    standardize: Standardization = "none"
+    standardize: Standardization = option("Architecture", "By each image, by the dataset, or none", "none")
 
     @abstractmethod
     def reductions(self) -> Iterable[Reduction]:
@@ -31,6 +34,14 @@ class Options(ABC):
         for window, stride in reversed(list(self.reductions())):
             side = (side - 1) * stride + window
         return side
+
+    def capsule_sizes(self) -> dict[str, int]:
+        """Those on which it depends whether a kernel covers the model."""
+        return {}
+
+    def given(self) -> dict[str, Any]:
+        """Without those that have no meaning for this architecture."""
+        return {name: value for name, value in asdict(self).items() if value not in (None, ())}
 
     def settle(self, **defaults: object) -> None:
         """For `__post_init__`: fill the fields that were left empty."""
@@ -53,6 +64,10 @@ class Model(nn.Module, ABC):
     options_type: ClassVar[type[Options]]
     # Whether it reads only images of `input_shape`, or any that are large enough.
     fixed_size: ClassVar[bool] = False
+
+    def __init_subclass__(cls) -> None:
+        if "name" in vars(cls):
+            MODELS.setdefault(cls.name, cls)
 
     def __init__(self, input_shape: Shape, classes: int, options: Options, smallest_side: int | None = None) -> None:
         super().__init__()

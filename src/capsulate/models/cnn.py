@@ -26,10 +26,8 @@ class ConvolutionalNetwork(Model):
     name, options_type = "cnn", TrunkOptions
     options: TrunkOptions
 
-    def __init__(
-        self, input_shape: Shape, classes: int, options: TrunkOptions, backbone: nn.Module | None = None
-    ) -> None:
-        trunk, channels, smallest_side = build_trunk(input_shape, options, backbone)
+    def __init__(self, input_shape: Shape, classes: int, options: TrunkOptions) -> None:
+        trunk, channels, smallest_side = build_trunk(input_shape, options)
         super().__init__(input_shape, classes, options, smallest_side)
         width = _matching_width(channels, classes, options)
         layers = enumerate(zip(options.windows or [1], options.strides or [1], strict=True))

@@ -7,16 +7,11 @@ from torch import nn
 from capsulate.models.base import Shape
 from capsulate.models.blocks import DenseBlock
 from capsulate.models.vector import SingleHeadModel, VectorOptions
-from capsulate.validation import require_between
 
 
 @dataclass(frozen=True)
 class DCNetOptions(VectorOptions):
     trunk_depth: int = 8
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        require_between(self, 1, 128, "trunk_depth")
 
 
 class DCNet(SingleHeadModel):

@@ -1,6 +1,6 @@
 """Matrix capsules with their own number of EM iterations in each layer (Hasani, Saravi and Khotanlou 2020)."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass
 from typing import Any
 
 import torch
@@ -11,16 +11,21 @@ from capsulate.models.base import Model, Shape
 from capsulate.models.trunks import TrunkOptions, build_trunk
 from capsulate.nn import Capsules, ClassCapsules, ConvCapsules, PrimaryCapsules, Routing, spread_loss
 from capsulate.nn.routing import routing_for
-from capsulate.validation import require, require_between
+from capsulate.options import option
+from capsulate.validation import require
 
 
 @dataclass(frozen=True)
 class MatrixOptions(TrunkOptions):
-    iterations: tuple[int, ...] = ()  # per routed layer; by default 2 in the first and last, and 1 between
-    variant: str = "normalized"
-    routing: dict[str, Any] = field(default_factory=dict)  # changes to the variant's fields
-    spread_margins: tuple[float, ...] = ()  # in the first epoch, its rise per epoch, and its limit
-    pose_size: int = 4
+    iterations: tuple[int, ...] = option(
+        "Architecture", "Routing iterations per layer, as 2,1,2 or 212", (), within=(1, 100)
+    )
+    variant: str = option("Architecture", "normalized, hasani, hinton or variational", "normalized")
+    routing: dict[str, Any] = option("Architecture", "Changes to the variant, as variance_floor=0.001,...", {})
+    spread_margins: tuple[float, ...] = option(
+        "Architecture", "The spread loss's first margin, rise and limit", (), within=(0, 1)
+    )
+    pose_size: int = option("Architecture", "The side of a pose matrix; the kernels cover 4", 4, within=(2, 16))
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -39,9 +44,9 @@ class MatrixOptions(TrunkOptions):
             "For another number of layers, give as many types.",
         )
         require(not spread or len(self.spread_margins) == 3, "spread_margins takes 3 values: first, rise and last.")
-        require_between(self, 1, 100, "iterations")
-        require_between(self, 0, 1, "spread_margins")
-        require_between(self, 2, 16, "pose_size")
+
+    def capsule_sizes(self) -> dict[str, int]:
+        return {"pose_size": self.pose_size}
 
     @property
     def rule(self) -> Routing:
@@ -52,10 +57,8 @@ class MatrixCapsuleNetwork(Model):
     name, options_type = "matrix", MatrixOptions
     options: MatrixOptions
 
-    def __init__(
-        self, input_shape: Shape, classes: int, options: MatrixOptions, backbone: nn.Module | None = None
-    ) -> None:
-        trunk, channels, smallest_side = build_trunk(input_shape, options, backbone)
+    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions) -> None:
+        trunk, channels, smallest_side = build_trunk(input_shape, options)
         super().__init__(input_shape, classes, options, smallest_side)
         rule, size, types = options.rule, options.pose_size, options.types
         self.trunk = trunk

@@ -8,18 +8,18 @@ from capsulate.models.base import Shape
 from capsulate.models.blocks import preactivated, residual_layers
 from capsulate.models.vector import SingleHeadModel, VectorOptions
 from capsulate.nn.norm import BatchNorm
-from capsulate.validation import require, require_between
+from capsulate.options import option
+from capsulate.validation import require
 
 
 @dataclass(frozen=True)
 class ResidualCapsNetOptions(VectorOptions):
     trunk_widths: tuple[int, ...] = (32, 64)  # of the residual convolutions, and of the last
     trunk_depth: int = 8
-    skip: int = 2
+    skip: int = option("Architecture", "Convolutions under one skip of residual-capsnet", 2, within=(1, 128))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        require_between(self, 1, 128, "trunk_depth", "skip")
         require(self.trunk_depth % self.skip == 0, f"trunk_depth must be a multiple of skip, which is {self.skip}.")
 
 

@@ -1,8 +1,10 @@
 """The convolutional trunks under `matrix` and its `cnn` control, and a user's own backbone."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 import torch
 from torch import nn
@@ -11,29 +13,36 @@ from capsulate.errors import CapsulateError
 from capsulate.models.base import Options, Reduction, Shape, too_small
 from capsulate.models.blocks import activated, residual_layers
 from capsulate.nn.norm import BatchNorm
-from capsulate.validation import require, require_between
+from capsulate.options import option
+from capsulate.validation import require
 
 Trunk = Literal["stem", "plain", "residual", "backbone"]
 
 _WIDTHS = {"stem": (64,), "plain": (32, 64, 64), "residual": (24, 64, 96), "backbone": ()}
 _STRIDES = {"stem": (2,), "plain": (1, 2, 2), "residual": (1, 2, 2), "backbone": ()}
 _LARGEST_PROBE = 1024
+_own_backbone: ContextVar[nn.Module | None] = ContextVar("own_backbone", default=None)
 
 
 @dataclass(frozen=True)
 class TrunkOptions(Options):
     """A trunk, then convolutional layers without padding. Empty values take the trunk's defaults."""
 
-    trunk: Trunk = "stem"
-    trunk_widths: tuple[int, ...] = ()  # maps in each stage
-    trunk_strides: tuple[int, ...] = ()
-    trunk_depth: int | None = None  # residual convolutions after each stage but the first
-    types: tuple[int, ...] = (8, 16, 16)  # the primary layer, then each convolutional capsule layer
-    windows: tuple[int, ...] = ()
-    strides: tuple[int, ...] = ()
-    label_smoothing: float = 0.0
+    trunk: Trunk = option("Architecture", "stem, plain or residual", "stem")
+    trunk_widths: tuple[int, ...] = option("Architecture", "Maps in each stage of the trunk", (), within=(1, 4096))
+    trunk_strides: tuple[int, ...] = option("Architecture", "The stride of each stage", (), within=(1, 16))
+    trunk_depth: int | None = option("Architecture", "Convolutions in a residual stage or dense block", within=(1, 128))
+    types: tuple[int, ...] = option(
+        "Architecture", "Capsule types in each layer below the classes", (8, 16, 16), within=(1, 4096)
+    )
+    windows: tuple[int, ...] = option(
+        "Architecture", "The window of each convolutional capsule layer", (), within=(1, 16)
+    )
+    strides: tuple[int, ...] = option("Architecture", "The stride of each", (), within=(1, 16))
+    label_smoothing: float = option("Architecture", "For cross-entropy", 0.0, within=(0, 0.9))
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         residual, layers = self.trunk == "residual", len(self.types) - 1
         require(self.trunk != "backbone" or not self.trunk_widths, "A backbone takes no trunk_widths.")
         require(residual or self.trunk_depth is None, "trunk_depth is an option of the residual trunk only.")
@@ -50,19 +59,30 @@ class TrunkOptions(Options):
         require(len(self.trunk_strides) == stages <= 32, f"trunk_strides takes {stages} values, one per trunk width.")
         require(not residual or stages > 1, "The residual trunk takes at least 2 trunk_widths: a stem and a stage.")
         require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")
-        require_between(self, 1, 4096, "trunk_widths", "types")
-        require_between(self, 1, 16, "trunk_strides", "windows", "strides")
-        require_between(self, 2, 128, "trunk_depth")
         require((self.trunk_depth or 0) % 2 == 0, "trunk_depth must be even: a skip goes round each pair.")
-        require_between(self, 0, 0.9, "label_smoothing")
 
     def reductions(self) -> Iterable[Reduction]:
         return [*((1, stride) for stride in self.trunk_strides), *zip(self.windows, self.strides, strict=True)]
 
 
-def build_trunk(input_shape: Shape, options: TrunkOptions, backbone: nn.Module | None) -> tuple[nn.Module, int, int]:
+@contextmanager
+def own_backbone(module: nn.Module | None, settings: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+    """Let a user's module be the trunk of the models that the block builds. Yields `settings`, made to ask for it."""
+    settings = dict(settings or {})
+    if module is not None:
+        require(settings.get("trunk") in (None, "backbone"), "Give a trunk or a backbone, not both.")
+        settings["trunk"] = "backbone"
+    token = _own_backbone.set(_own_backbone.get() if module is None else module)
+    try:
+        yield settings
+    finally:
+        _own_backbone.reset(token)
+
+
+def build_trunk(input_shape: Shape, options: TrunkOptions) -> tuple[nn.Module, int, int]:
     """The trunk, its output channels, and the smallest image side that the layers above it can read."""
-    if backbone is not None:
+    if (backbone := _own_backbone.get()) is not None:
+        require(options.trunk == "backbone", "This model has no backbone of your own. Leave out backbone=.")
         return backbone, *_probe(backbone, input_shape, options.smallest_side())
     require(options.trunk != "backbone", "This model has a backbone of its own. Pass it from Python as backbone=.")
     layers: list[nn.Module] = []

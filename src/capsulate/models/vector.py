@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from capsulate.models.base import Model, Options, Reduction, Shape
 from capsulate.nn import Capsules, Decoder, VectorClassCapsules, VectorPrimaryCapsules, margin_loss
 from capsulate.ops import length
-from capsulate.validation import require, require_between
+from capsulate.options import option
+from capsulate.validation import require
 
 RECONSTRUCTION_WEIGHT = 0.0005
 
@@ -21,15 +22,16 @@ class VectorOptions(Options):
     iterations: tuple[int, ...] = (3,)
     types: tuple[int, ...] = (32,)  # of primary capsules
     trunk_widths: tuple[int, ...] = (32,)
-    decoder: Literal["plain", "dense", "none"] = "dense"
-    spare_class: bool = False  # one more capsule, "none of the above", that is never a label
+    decoder: Literal["plain", "dense", "none"] = option(
+        "Architecture", "plain, dense or none, for vector models", "dense"
+    )
+    spare_class: bool = option("Architecture", "Add a none-of-the-above capsule to a vector model", False)
 
     def __post_init__(self) -> None:
+        super().__post_init__()
         for name in "iterations", "types", "trunk_widths":
             count = len(getattr(type(self), name))
             require(len(getattr(self, name)) == count, f"This model takes {count} value{'s' * (count > 1)} for {name}.")
-        require_between(self, 1, 100, "iterations")
-        require_between(self, 1, 4096, "types", "trunk_widths")
 
     def reductions(self) -> Iterable[Reduction]:
         return [(9, 2)]

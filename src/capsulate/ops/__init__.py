@@ -4,7 +4,7 @@ import os
 
 import torch
 
-from capsulate.ops.backend import Backend, backend_for, observe_assignments, use_backend
+from capsulate.ops.backend import Backend, backend_for, observe_assignments, use_backend, why_no_kernel
 from capsulate.ops.convolution import convolve
 from capsulate.ops.dynamic_routing import dynamic_routing
 from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
@@ -24,6 +24,7 @@ __all__ = [
     "observe_assignments",
     "squash",
     "use_backend",
+    "why_no_kernel",
 ]
 
 if hasattr(os, "register_at_fork"):

@@ -17,6 +17,8 @@ from capsulate.errors import CapsulateError
 Backend = Literal["auto", "reference", "cpu", "triton"]
 Observer = Callable[[Tensor], None]
 
+POSE_SIZE, CHILD_SIZE = 4, 8
+
 
 class _Choice(threading.local):
     def __init__(self) -> None:
@@ -62,10 +64,27 @@ def report_assignments(assignments: Tensor) -> None:
         _choice.observer(assignments.detach())
 
 
-def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, *, covered: bool = True) -> Backend:
-    """The backend that routes such tensors now; never `auto`. `covered` says that the kernels have their sizes."""
+def why_no_kernel(
+    device: torch.device,
+    dtype: torch.dtype,
+    *,
+    pose_size: int = POSE_SIZE,
+    child_size: int = CHILD_SIZE,
+) -> str:
+    """What keeps such capsules from the kernels, or nothing if they are covered."""
+    if pose_size != POSE_SIZE:
+        return f"the kernels cover only {POSE_SIZE}×{POSE_SIZE} poses"
+    if child_size != CHILD_SIZE:
+        return f"the kernels cover only vector children of size {CHILD_SIZE}"
+    if dtype == torch.float64:
+        return "the kernels compute in float32"
+    return "no kernel runs on an Apple GPU" if device.type == "mps" else ""
+
+
+def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, **sizes: int) -> Backend:
+    """The backend that routes such tensors now; never `auto`. `sizes` are those of `why_no_kernel`."""
     name = _choice.backend
-    if name == "reference" or not covered or dtype == torch.float64:
+    if name == "reference" or why_no_kernel(device, dtype, **sizes):
         return "reference"
     if name == "auto":
         # Triton is chosen only by name until its kernels have passed on a real GPU.

@@ -14,7 +14,7 @@ from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory
 from capsulate.models import Model, create_model, model_type
 from capsulate.models.vector import SingleHeadModel
-from capsulate.ops import Backend, use_backend
+from capsulate.ops import Backend, use_backend, why_no_kernel
 from capsulate.study.benchmark_meters import best_seconds, describe_machine, matmul_gflops, peak_bytes
 from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
@@ -135,7 +135,9 @@ def _time_model(
 ) -> Iterator[Timing]:
     kernel: Backend = "cpu" if device.type == "cpu" else "triton"
     obstacles = dict.fromkeys([kernel, "reference", *[COMPILED] * compiled], "")
-    obstacles[kernel] = _why_no_kernel(model, device)
+    obstacles[kernel] = why_no_kernel(device, torch.float32, **model.options.capsule_sizes())
+    if device.type == "cuda" and not find_spec("triton"):
+        obstacles[kernel] = "Triton is not installed"
     room = device_memory(device)
     with use_backend("reference" if obstacles[kernel] else kernel):
         require_memory(step_memory(model, batch), f"A batch of {batch:,} for {model.name}", _REMEDY, room)
@@ -152,14 +154,6 @@ def _time_model(
                 with use_backend(kernel if backend == kernel else "reference"):
                     timing = _measure(timing, work, device, repeats)
             yield timing
-
-
-def _why_no_kernel(model: Model, device: torch.device) -> str:
-    if getattr(model.options, "pose_size", 4) != 4:
-        return "the kernels cover only 4×4 poses"
-    if device.type == "mps":
-        return "no kernel runs on an Apple GPU"
-    return "Triton is not installed" if device.type == "cuda" and not find_spec("triton") else ""
 
 
 def _works(model: Model, batch: int, device: torch.device) -> Iterator[_Work]:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from capsulate.study.table import CONTROL, configuration_name
-from capsulate.training.plan import options_of
 from capsulate.training.presets import compose
 from capsulate.training.recipe import Recipe
 from capsulate.training.spelling import read_settings
@@ -23,7 +22,7 @@ def configurations(
     """By name, each checked and each once."""
     require(base.model != CONTROL, "The cnn model has no routing to sweep. It joins every sweep as the control.")
     require(not (controls and base.start_from), "The cnn control cannot start from a capsule model. Add --no-controls.")
-    schedules, layers = list(schedules), len(getattr(options_of(base), "iterations", ()))
+    schedules, layers = list(schedules), len(getattr(base.options(), "iterations", ()))
     if up_to is not None:
         require(up_to >= 1, f"max_iterations must be at least 1, not {up_to}.")
         require(up_to**layers <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
@@ -38,7 +37,7 @@ def configurations(
     named = {}
     for change in changes + [{"model": CONTROL}] * controls:
         recipe = compose(base.given(), read_settings(change))
-        variant = getattr(options_of(recipe), "variant", None)
+        variant = getattr(recipe.options(), "variant", None)
         named[configuration_name(variant, recipe.iterations, recipe.model)] = recipe
     return named
 

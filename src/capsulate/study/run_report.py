@@ -35,7 +35,7 @@ class Mistake(NamedTuple):
     probability: float
 
 
-def write_run_report(run: Run, dataset: Dataset | None = None, backbone: nn.Module | None = None) -> Path:
+def write_run_report(run: Run, dataset: Dataset | None = None) -> Path:
     """Without its model or its data, a run still gets its curves. `dataset` saves loading that again."""
     recipe, history, curves = run.recipe, run.history, {}
     if accuracies := [(epoch.epoch, epoch.val_accuracy) for epoch in history if epoch.val_accuracy is not None]:
@@ -44,7 +44,7 @@ def write_run_report(run: Run, dataset: Dataset | None = None, backbone: nn.Modu
         curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
     analysis, missing = None, None
     try:
-        classifier = read_classifier(run, backbone)
+        classifier = read_classifier(run)
         dataset = dataset or dataset_of(recipe)
         same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
         require(same, f"The classes of {recipe.data} have changed since this run.")

@@ -45,6 +45,6 @@ def recipe_sizes() -> Iterator[Size]:
         channels, side, classes = _DATASETS[recipe.data]
         shape = {"auto": channels, "grey": 1, "rgb": 3}[recipe.color], *(recipe.size or (side, side))
         with torch.device("meta"):
-            model = create_model(recipe.model, shape, classes, **recipe.given("Architecture"))
+            model = create_model(recipe.model, shape, classes, **recipe.architecture)
         published = _PUBLISHED.get(f"{recipe.model}-{recipe.data}", "")
         yield Size(name, recipe.model, recipe.data, shape, model.parameter_count(), published)

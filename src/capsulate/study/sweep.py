@@ -15,13 +15,14 @@ from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, read_json, write_atomically, write_json
+from capsulate.options import names_in
 from capsulate.study.grid import runs_of
 from capsulate.study.jobs import finish_all, threads_per_job
 from capsulate.study.table import Outcome, Table
 from capsulate.training.devices import backend_of, thread_count
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
-from capsulate.training.recipe import Recipe, names_in
+from capsulate.training.recipe import Recipe
 from capsulate.training.run import METRICS_FILE, Run, require_unused
 from capsulate.training.trainer import Trainer
 from capsulate.validation import require

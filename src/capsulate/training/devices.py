@@ -41,7 +41,7 @@ def choose_device(recipe: Recipe) -> torch.device:
 
 def routing_backend(recipe: Recipe, device: torch.device) -> Backend:
     with backend_of(recipe):
-        return backend_for(device, covered=recipe.pose_size in (None, 4))
+        return backend_for(device, torch.float32, **recipe.options().capsule_sizes())
 
 
 @contextmanager

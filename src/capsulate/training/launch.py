@@ -6,7 +6,6 @@ from dataclasses import replace
 from pathlib import Path
 
 import torch
-from torch import nn
 
 from capsulate import console
 from capsulate.data import Dataset
@@ -56,7 +55,6 @@ def resume(
     folder: Path,
     peers: Peers,
     *,
-    backbone: nn.Module | None = None,
     device: str | None = None,
     data: str | None = None,
     dataset: Dataset | None = None,
@@ -72,7 +70,7 @@ def resume(
         if (state := peers.from_leader(reopen)) is None:
             return None
         recipe = replace(recipe, device=device or recipe.device, data=data or recipe.data)
-        plan = make_plan(recipe, backbone=backbone, dataset=dataset)
+        plan = make_plan(recipe, dataset=dataset)
         require(
             plan.dataset.fingerprint() == state.progress.fingerprint,
             f"The images or labels of {recipe.data} have changed since this run began. "

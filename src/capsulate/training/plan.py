@@ -3,22 +3,21 @@
 import math
 import os
 from collections.abc import Mapping
-from dataclasses import asdict, dataclass, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch import nn
 
-from capsulate.data import Augmentation, DataOptions, Dataset, load_dataset
+from capsulate.data import Dataset, load_dataset
 from capsulate.inference import Classifier
 from capsulate.inference.classifier import read_classifier
-from capsulate.models import Model, Options, create_model, model_options
+from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_weights
 from capsulate.training.devices import choose_device
 from capsulate.training.presets import compose, read_recipe, settings_of
-from capsulate.training.recipe import MOST_EPOCHS, Recipe, names_in
+from capsulate.training.recipe import MOST_EPOCHS, Recipe
 from capsulate.training.spelling import read_settings
 from capsulate.validation import require
 
@@ -37,15 +36,13 @@ class Plan:
 
 
 def choose_recipe(
-    recipe: str | os.PathLike[str] | None, changes: Mapping[str, Any], backbone: nn.Module | None = None
+    recipe: str | os.PathLike[str] | None, changes: Mapping[str, Any]
 ) -> tuple[Recipe, Classifier | None]:
     """The recipe that a name or file and these changes make, and the model that it starts from, if any."""
     from_file, given = {} if recipe is None else read_recipe(os.fspath(recipe)), read_settings(changes)
-    if backbone is not None:
-        require(given.setdefault("trunk", "backbone") == "backbone", "Give a trunk or a backbone, not both.")
     if (source := (from_file | given).get("start_from")) is None:
         return compose(from_file, given), None
-    start = read_classifier(source, backbone)
+    start = read_classifier(source)
     absolute = {"start_from": str(Path(source).resolve())}
     # A run's own recipe names its start, and already holds all that was taken from it or changed.
     layers = (settings_of(start), from_file) if "start_from" in from_file else (from_file, settings_of(start))
@@ -56,27 +53,16 @@ def start_of(recipe: Recipe) -> Classifier | None:
     return None if recipe.start_from is None else read_classifier(recipe.start_from)
 
 
-def augmentation_of(recipe: Recipe) -> Augmentation:
-    return Augmentation(recipe.rotate, recipe.scale, recipe.shift, recipe.flip)
-
-
-def options_of(recipe: Recipe) -> Options:
-    return model_options(recipe.model, recipe.given("Architecture"))
-
-
 def dataset_of(recipe: Recipe) -> Dataset:
-    least = options_of(recipe).smallest_side()
+    least = recipe.options().smallest_side()
     if recipe.size and 0 < min(recipe.size) < least:
         raise too_small(recipe.size, least)
-    settings = {name: getattr(recipe, name) for name in names_in("Data")}
-    return load_dataset(settings.pop("data"), DataOptions(**settings, min_side=least))
+    return load_dataset(recipe.data, recipe, least)
 
 
-def make_plan(
-    recipe: Recipe, start: Classifier | None = None, backbone: nn.Module | None = None, dataset: Dataset | None = None
-) -> Plan:
+def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset | None = None) -> Plan:
     """`dataset` saves loading the recipe's data again."""
-    augmentation_of(recipe), choose_device(recipe)  # they refuse bad values before the data is read
+    choose_device(recipe)  # which refuses a bad one before the data is read
     dataset = dataset or dataset_of(recipe)
     require(
         dataset.val is not None or not (recipe.plateau or recipe.patience),
@@ -85,8 +71,7 @@ def make_plan(
     preprocessing, images = dataset.preprocessing, dataset.train.images
 
     def build() -> Model:
-        options = recipe.given("Architecture")
-        return create_model(recipe.model, preprocessing.input_shape, len(dataset.classes), backbone=backbone, **options)
+        return create_model(recipe.model, preprocessing.input_shape, len(dataset.classes), **recipe.architecture)
 
     require_room_for_weights(build)
     with torch.random.fork_rng(devices=[]):
@@ -97,12 +82,9 @@ def make_plan(
         _transfer(start, model, dataset.classes)
 
     fewest, most = (MOST_EPOCHS, MOST_EPOCHS) if recipe.minutes else _AUTOMATIC_EPOCHS
-    architecture: dict[str, Any] = {
-        name: None if value == () else value for name, value in asdict(model.options).items()
-    }
     settled = replace(
         recipe,
-        **architecture,
+        architecture=model.options.given(),
         data=dataset.source,
         size=(preprocessing.height, preprocessing.width),
         color="grey" if preprocessing.channels == 1 else "rgb",

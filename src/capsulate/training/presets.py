@@ -2,7 +2,6 @@
 
 import tomllib
 from collections.abc import Mapping
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,8 @@ from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.models import model_type, option_names
 from capsulate.nn.routing import routing_for
-from capsulate.training.recipe import Recipe, names_in
+from capsulate.options import names_in
+from capsulate.training.recipe import Recipe
 from capsulate.training.spelling import read_settings
 from capsulate.validation import require, unknown
 
@@ -51,10 +51,10 @@ def recipe_text(recipe: Recipe) -> str:
 
 def settings_of(classifier: Classifier) -> Settings:
     """What a fine-tuning run takes over from its model."""
-    preprocessing, options = classifier.preprocessing, asdict(classifier.model.options)
+    preprocessing = classifier.preprocessing
     return {
         "model": classifier.model.name,
-        **{name: value for name, value in options.items() if value not in (None, ())},
+        **classifier.model.options.given(),
         "size": (preprocessing.height, preprocessing.width),
         "color": "grey" if preprocessing.channels == 1 else "rgb",
         "fit": preprocessing.fit,
@@ -68,7 +68,7 @@ def compose(*layers: Mapping[str, Any]) -> Recipe:
     for layer in layers:
         settings = {key: value for key, value in settings.items() if key not in _outdated(settings, layer)}
         settings |= _for_model(model, layer)
-    return Recipe(**by_layer(settings, model))
+    return Recipe.of(by_layer(settings, model))
 
 
 def by_layer(settings: Settings, model: str) -> Settings:

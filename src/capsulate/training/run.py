@@ -38,7 +38,7 @@ class Run:
     def recipe(self) -> Recipe:
         require(self.path.is_dir(), f"There is no run folder {self.path}.")
         require((self.path / RECIPE_FILE).is_file(), f"{self.path} is not a run folder: it has no {RECIPE_FILE}.")
-        return Recipe(**read_recipe(self.path / RECIPE_FILE))
+        return Recipe.of(read_recipe(self.path / RECIPE_FILE))
 
     @property
     def finished(self) -> bool:

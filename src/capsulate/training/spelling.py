@@ -1,18 +1,17 @@
-"""Settings as people type them, in a flag or a file, brought to the types of `Recipe`."""
+"""Settings as people type them, in a flag or a file, brought to the types that they are declared with."""
 
 import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
 from types import UnionType
-from typing import Any, get_args, get_origin, get_type_hints
+from typing import Any, Literal, Union, get_args, get_origin
 
-from capsulate.training.recipe import Recipe
+from capsulate.options import DECLARED
 from capsulate.validation import conform, require, unknown
 
-_TYPES = get_type_hints(Recipe)
 _SYNONYMS = {"from": "start_from", "lr": "learning_rate", "batch": "batch_size", "colour": "color"}
-_NAMES_IN_ANY_CASE = "model", "variant", "trunk", "standardize", "decoder", "device"
+_NAMES_IN_ANY_CASE = "model", "variant", "device"
 
 
 def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
@@ -21,8 +20,8 @@ def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         name = re.sub(r"[- ]", "_", key.strip().lower())
         name = _SYNONYMS.get(name, name)
-        if name not in _TYPES:
-            raise unknown("recipe key", key, _TYPES)
+        if name not in DECLARED:
+            raise unknown("recipe key", key, DECLARED)
         require(name not in settings, f"{name} is given twice. Keep one.")
         if value is not None:
             settings[name] = _read(name, os.fspath(value) if isinstance(value, os.PathLike) else value)
@@ -30,8 +29,8 @@ def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _read(name: str, value: Any) -> Any:
-    annotation = _TYPES[name]
-    kind = get_args(annotation)[0] if isinstance(annotation, UnionType) else annotation
+    annotation = DECLARED[name].annotation
+    kind = get_args(annotation)[0] if get_origin(annotation) in (Union, UnionType) else annotation
     kind = get_origin(kind) or kind
     if isinstance(value, str):
         if kind is tuple:
@@ -42,10 +41,10 @@ def _read(name: str, value: Any) -> Any:
             value = {key.strip(): _scalar(item) for key, _, item in pairs}
         elif kind in (int, float, bool):
             value = _scalar(value)
-        elif name in _NAMES_IN_ANY_CASE:
-            value = value.strip().lower()
         elif name == "color":
-            value = value.lower().replace("gray", "grey")
+            value = value.strip().lower().replace("gray", "grey")
+        elif kind is Literal or name in _NAMES_IN_ANY_CASE:
+            value = value.strip().lower()
     if name == "size":
         value = value if isinstance(value, list | tuple) else [value]
         value = value * 2 if len(value) == 1 else value

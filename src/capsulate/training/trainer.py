@@ -15,7 +15,7 @@ from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import choose_device
 from capsulate.training.optimizers import optimizers_for, set_rate
 from capsulate.training.peers import Peers
-from capsulate.training.plan import Plan, augmentation_of
+from capsulate.training.plan import Plan
 from capsulate.training.state import State
 from capsulate.validation import require
 
@@ -50,7 +50,7 @@ class Trainer:
         require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / peers.size))
 
         self.images, self.labels = train.images.to(self.device), train.labels.to(self.device)
-        self.augmentation, self.generator = augmentation_of(recipe), torch.Generator(self.device)
+        self.generator = torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizers = optimizers_for(recipe, self.model)
         norms = (each for each in self.model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
@@ -75,7 +75,7 @@ class Trainer:
         """One update. Returns the summed loss of this process's share of the batch."""
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
         torch.default_generator.manual_seed(self._seed(_DROPOUT, step, self.peers.rank))
-        images = self.augmentation(self.images[batch], self.plan.dataset.preprocessing, self.generator)
+        images = self.plan.recipe.augment(self.images[batch], self.plan.dataset.preprocessing, self.generator)
         images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.

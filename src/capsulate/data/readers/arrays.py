@@ -9,10 +9,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsulate.data.catalog import Catalog, Part, SplitName, class_name, split_named
-from capsulate.data.limits import check_memory
 from capsulate.data.paths import natural_key
 from capsulate.data.pixels import UnreadableImageError, channels_last
 from capsulate.errors import CapsulateError
+from capsulate.memory import require_memory
 
 _ROLES = {"images": "x|images?|imgs?|data|arr_0", "labels": "y|labels?|targets?|arr_1"}
 _CLASS_KEYS = ("classes", "class_names", "label_names")
@@ -67,7 +67,7 @@ def _load(file: Path) -> dict[str, NDArray[Any]]:
     try:
         with zipfile.ZipFile(file) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            check_memory(size, f"The arrays in {file}", "Save fewer or smaller images, as uint8.")
+            require_memory(size, f"The arrays in {file}", "Save fewer or smaller images, as uint8.")
             for member in archive.namelist():
                 key = member.removesuffix(".npy")
                 with archive.open(member) as stream:

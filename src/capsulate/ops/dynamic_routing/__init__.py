@@ -10,15 +10,12 @@ __all__ = ["dynamic_routing"]
 
 
 def dynamic_routing(poses: Tensor, weight: Tensor, iterations: int = 3) -> Tensor:
-    """Route children [N, children, K] through weight [children, parents, D, K] to parents [N, parents, D].
-
-    The kernels cover K = 8 and any D.
-    """
+    """Route children [N, children, K] through weight [children, parents, D, K] to parents [N, parents, D]."""
     fused.parent_shape(poses, weight)
     if iterations < 1:
         raise CapsulateError(f"Routing needs at least 1 iteration, not {iterations}.")
     poses, weight = at_least_float32(poses), at_least_float32(weight)
-    backend = backend_for(poses.device, poses.dtype, covered=poses.shape[-1] == fused.CHILD_SIZE)
+    backend = backend_for(poses.device, poses.dtype, child_size=poses.shape[-1])
     if backend == "reference":
         return reference.route(poses, weight, iterations)
     return fused.route(poses, weight, iterations, backend)

@@ -19,11 +19,9 @@ import torch
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
-from capsulate.ops.backend import kernels
+from capsulate.ops.backend import CHILD_SIZE, kernels
 from capsulate.ops.checks import kernel_input, require_shape
 from capsulate.ops.vectors import squash
-
-CHILD_SIZE = 8
 
 
 def route(poses: Tensor, weight: Tensor, iterations: int, backend: str) -> Tensor:

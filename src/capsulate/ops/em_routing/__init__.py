@@ -14,12 +14,12 @@ def cast_votes(poses: Tensor, activations: Tensor, weight: Tensor, window: Windo
     """The votes of a grid of children, on the current backend.
 
     Args:
-        poses: [N, H, W, child types, P * P], each a P×P matrix in row order. The kernels cover P = 4.
+        poses: [N, H, W, child types, P * P], each a P×P matrix in row order.
         activations: [N, H, W, child types].
         weight: [window.taps * child types, parent types, P, P], ordered by row, column and type of the child.
     """
     poses, activations, weight = map(at_least_float32, (poses, activations, weight))
-    backend = backend_for(poses.device, poses.dtype, covered=weight.shape[-1] == 4)
+    backend = backend_for(poses.device, poses.dtype, pose_size=weight.shape[-1])
     if backend == "reference":
         return StoredVotes(poses, activations, weight, window)
     return FusedVotes(poses, activations, weight, window, backend)

@@ -1,0 +1,33 @@
+"""`capsulate.load`: one model, or several as an ensemble."""
+
+from typing import overload
+
+from torch import nn
+
+from capsulate.files import Place
+from capsulate.inference.classifier import Classifier, read_classifier
+from capsulate.inference.ensemble import Combination, Ensemble
+from capsulate.models import own_backbone
+from capsulate.validation import require
+
+
+@overload
+def load(model: Place, /, *, backbone: nn.Module | None = None) -> Classifier: ...
+@overload
+def load(
+    model: Place, /, *others: Place, combine: Combination = ..., backbone: nn.Module | None = None
+) -> Ensemble: ...
+def load(
+    model: Place, /, *others: Place, combine: Combination = "probabilities", backbone: nn.Module | None = None
+) -> Classifier | Ensemble:
+    """Open a run folder or a model file, or several as an ensemble. No code in them is ever run.
+
+    Args:
+        combine: Whether an ensemble averages `probabilities`, or sums `scores`.
+        backbone: For a model that was trained on a backbone of your own, a module like it.
+    """
+    require(backbone is None or not others, "Load each model with its own backbone, and join them in an Ensemble.")
+    require(others or combine == "probabilities", "combine has no effect on one model. Add another, as with --with.")
+    with own_backbone(backbone):
+        members = [read_classifier(path) for path in (model, *others)]
+    return Ensemble(members, combine) if others else members[0]
