@@ -214,17 +214,65 @@ def differentiate_parents(sums, parents, blocks):
             sums.scatter[block, entry] *= -0.5
 
 
+@inline
+def differentiate_activations(layer, tile, table, window, first, count, gradient):
+    """A child's gradient is its expected pull. Across positions, the softmax then needs that over all its windows."""
+    for slot in range(count):
+        child = table[window, first + slot]
+        gradient[child] += numbers(tile.expected, (LANES,))[slot, 0]
+        if layer.across_positions:
+            tile.expected[slot] = layer.rivals[child, 2] / layer.rivals[child, 1]
+
+
+@inline
+def differentiate_votes(layer, tile, first, moments, slopes, parents, sums, weight_gradient):
+    """Leave the votes' gradients in the tile, and add their part to that of the weight and to the parents' `sums`."""
+    if not layer.routed:
+        work.weigh_poses(tile, np.float32(1 / layer.parent_types))
+    for block in range(tile.blocks):
+        if layer.routed:
+            work.differentiate_routed_votes(tile, moments.mean, slopes, block, parents, sums)
+        work.differentiate_weight(tile, block, vectors(weight_gradient[block, first % layer.matrices], (16,)))
+
+
+@inline
+def differentiate_poses(layer, tile, image, table, window, first, count, gradient):
+    matrix, even = first % layer.matrices, np.float32(1 / layer.parent_types)
+    for slot in range(count):
+        child = table[window, first + slot]
+        scale = np.float32(1 if layer.routed else layer.activations[image, child] * even)
+        work.differentiate_pose(tile, layer.weight[:, matrix + slot], slot, scale, gradient[child])
+
+
+@inline
+def write_weight_gradient(layer, blocks, lanes, target, share):
+    """The rows that wrapped round are added to their own first."""
+    for matrix in range(layer.matrices + TILE - 1, layer.matrices - 1, -1):
+        for block in range(blocks):
+            lanes[block, matrix % layer.matrices, span(0, 16)] += lanes[block, matrix, span(0, 16)]
+    for matrix in range(layer.matrices):
+        from_lanes(lanes[:, matrix], target, share * layer.matrices + matrix, layer.parent_types)
+
+
 @kernel("the gradient of EM routing")
 def backward(
     share, start, stop, sizes, table, inputs, gaussians, outputs, output_gradients, gradients, gaussian_gradients
 ):
-    """Write the gradients for images start to stop. That of the weight is their part of the sum, in row `share`."""
+    """Write the gradients for images start to stop. That of the weight is their part of the sum, in row `share`.
+
+    A vote V has the weight w = r a, an assignment times an activation. With d = V − mean, the loss L changes by
+        ∂L/∂w = constant + Σ_h (linear_h d_h + curvature_h d_h² / 2)    the pull; see `find_slopes`
+        ∂L/∂a = Σ_j r_j pull_j                                          the expected pull, over the child's parents
+        g = ∂L/∂score = w (pull − expected pull)                        through the softmax
+        ∂L/∂V = w (linear + curvature d) − g precision e                with e = V − the Gaussian's mean
+    The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e² / 2. V = pose @ weight gives the rest.
+    """
     owner = [np.empty(0, np.float32)]
     tile, layer = prepare(owner, sizes, inputs)
     windows, types, blocks = len(table), layer.parent_types, tile.blocks
     parents, sums = Parents(*per_parent(owner, blocks)), Sums(*per_parent(owner, blocks))
     moments, slopes = Sums(*per_parent(owner, blocks)), Slopes(*per_parent(owner, blocks))
-    weight_gradient, even = scratch(owner, blocks, (layer.matrices + TILE, 16)), np.float32(1 / types)
+    weight_gradient = scratch(owner, blocks, (layer.matrices + TILE, 16))
     for image in range(start, stop):
         pose_gradient = vectors(gradients[0], (layer.children, 2))[image]
         activation_gradient = numbers(gradients[1], (layer.children,))[image]
@@ -250,32 +298,11 @@ def backward(
                     if not final:
                         meet_rivals(layer, tile, table, window, first, count)
                         continue
-                    for slot in range(count):
-                        child = table[window, first + slot]
-                        activation_gradient[child] += numbers(tile.expected, (LANES,))[slot, 0]
-                        if layer.across_positions:
-                            tile.expected[slot] = layer.rivals[child, 2] / layer.rivals[child, 1]
-                    matrix = first % layer.matrices
-                    if not layer.routed:
-                        work.weigh_poses(tile, even)
-                    for block in range(blocks):
-                        if layer.routed:
-                            work.differentiate_routed_votes(tile, moments.mean, slopes, block, parents, sums)
-                        work.differentiate_weight(tile, block, vectors(weight_gradient[block, matrix], (16,)))
-                    for slot in range(count):
-                        child = table[window, first + slot]
-                        scale = np.float32(1 if layer.routed else layer.activations[image, child] * even)
-                        work.differentiate_pose(tile, layer.weight[:, matrix + slot], slot, scale, pose_gradient[child])
+                    differentiate_activations(layer, tile, table, window, first, count, activation_gradient)
+                    differentiate_votes(layer, tile, first, moments, slopes, parents, sums, weight_gradient)
+                    differentiate_poses(layer, tile, image, table, window, first, count, pose_gradient)
                 if final and layer.routed:
                     differentiate_parents(sums, parents, blocks)
                     write_and_clear(sums, gaussian_gradients, index, types)
-
-    for matrix in range(layer.matrices + TILE - 1, -1, -1):
-        if matrix < layer.matrices:
-            from_lanes(weight_gradient[:, matrix], gradients[2], share * layer.matrices + matrix, types)
-        else:
-            for block in range(blocks):
-                weight_gradient[block, matrix % layer.matrices, span(0, 16)] += weight_gradient[
-                    block, matrix, span(0, 16)
-                ]
+    write_weight_gradient(layer, blocks, weight_gradient, gradients[2], share)
     release(owner)
