@@ -6,15 +6,16 @@ from typing import TYPE_CHECKING, Any
 from capsulate.errors import CapsulateError
 
 if TYPE_CHECKING:
-    from capsulate import nn
-    from capsulate.api import resume, sweep, train
-    from capsulate.inference import Classifier, Ensemble, Evaluation, Prediction
-    from capsulate.inference.opening import load
-    from capsulate.models import Model, create_model
-    from capsulate.ops import use_backend
-    from capsulate.study.diagnostics import inspect_routing, robustness
-    from capsulate.study.sweep import Sweep
-    from capsulate.training.run import Run
+    from capsulate import nn as nn
+    from capsulate.api import resume as resume, sweep as sweep, train as train
+    from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble, Evaluation as Evaluation
+    from capsulate.inference.opening import load as load
+    from capsulate.inference.predictor import Prediction as Prediction
+    from capsulate.models import Model as Model, create_model as create_model
+    from capsulate.ops import use_backend as use_backend
+    from capsulate.study.diagnostics import inspect_routing as inspect_routing, robustness as robustness
+    from capsulate.study.sweep import Sweep as Sweep
+    from capsulate.training.run import Run as Run
 
 _HOMES = {
     "api": ("resume", "sweep", "train"),
@@ -26,26 +27,7 @@ _HOMES = {
     "study.sweep": ("Sweep",),
     "training.run": ("Run",),
 }
-
-__all__ = [
-    "CapsulateError",
-    "Classifier",
-    "Ensemble",
-    "Evaluation",
-    "Model",
-    "Prediction",
-    "Run",
-    "Sweep",
-    "create_model",
-    "inspect_routing",
-    "load",
-    "nn",
-    "resume",
-    "robustness",
-    "sweep",
-    "train",
-    "use_backend",
-]
+__all__ = ["CapsulateError", "nn", *(name for names in _HOMES.values() for name in names)]
 
 
 def __getattr__(name: str) -> Any:

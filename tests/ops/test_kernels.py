@@ -5,8 +5,7 @@ from copy import deepcopy
 import pytest
 import torch
 from gpu import checks
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from hypothesis import given, settings, strategies as st
 from routing_cases import (
     DYNAMIC_CASES,
     EM_CASES,

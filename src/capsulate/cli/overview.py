@@ -87,8 +87,7 @@ def benchmark(
         compile: Time torch.compile too, which takes minutes for each model. Default: for matrix alone
         json: Print one JSON object
     """
-    from capsulate.study.benchmark import MODELS
-    from capsulate.study.benchmark import benchmark as measure
+    from capsulate.study.benchmark import MODELS, benchmark as measure
     from capsulate.training.presets import by_layer
     from capsulate.training.spelling import read_settings
 

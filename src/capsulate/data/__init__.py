@@ -10,23 +10,3 @@ from capsulate.data.pixels import ImageSource
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.named import SAMPLE
 from capsulate.data.summary import Summary, contact_sheet, summarize
-
-__all__ = [
-    "SAMPLE",
-    "Augmentation",
-    "DataOptions",
-    "Dataset",
-    "Decoded",
-    "ImageSource",
-    "Preprocessing",
-    "Skipped",
-    "Split",
-    "Summary",
-    "contact_sheet",
-    "decode_images",
-    "find_images",
-    "load_dataset",
-    "load_split",
-    "summarize",
-    "warp",
-]

@@ -100,6 +100,10 @@ class Preprocessing:
         shape = ", ".join(map(str, self.input_shape))
         return [*steps, f"Divide by 255, and arrange as float32 [batch, channels, height, width] = [N, {shape}]."]
 
+    def as_options(self) -> dict[str, Any]:
+        color = "grey" if self.channels == 1 else "rgb"
+        return {"size": (self.height, self.width), "color": color, "fit": self.fit}
+
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
 

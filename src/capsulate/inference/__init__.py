@@ -4,5 +4,3 @@ from capsulate.inference.classifier import Classifier
 from capsulate.inference.ensemble import Ensemble
 from capsulate.inference.metrics import Evaluation
 from capsulate.inference.predictor import Prediction, Predictor
-
-__all__ = ["Classifier", "Ensemble", "Evaluation", "Prediction", "Predictor"]

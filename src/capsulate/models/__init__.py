@@ -12,8 +12,6 @@ from capsulate.models.base import MODELS, Model, Options, Shape
 from capsulate.models.trunks import own_backbone
 from capsulate.validation import conform, require, unknown
 
-__all__ = ["MODELS", "Model", "Options", "create_model", "model_options", "model_type", "option_names", "own_backbone"]
-
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 

@@ -10,23 +10,6 @@ from capsulate.ops.dynamic_routing import dynamic_routing
 from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
 from capsulate.ops.vectors import length, squash
 
-__all__ = [
-    "Backend",
-    "Gaussians",
-    "Moments",
-    "Votes",
-    "Window",
-    "backend_for",
-    "cast_votes",
-    "convolve",
-    "dynamic_routing",
-    "length",
-    "observe_assignments",
-    "squash",
-    "use_backend",
-    "why_no_kernel",
-]
-
 if hasattr(os, "register_at_fork"):
     # The kernels share PyTorch's OpenMP threads. A forked child would wait for those for ever, so it runs on one.
     os.register_at_fork(after_in_child=lambda: torch.set_num_threads(1))

@@ -65,11 +65,7 @@ def report_assignments(assignments: Tensor) -> None:
 
 
 def why_no_kernel(
-    device: torch.device,
-    dtype: torch.dtype,
-    *,
-    pose_size: int = POSE_SIZE,
-    child_size: int = CHILD_SIZE,
+    device: torch.device, dtype: torch.dtype, *, pose_size: int = POSE_SIZE, child_size: int = CHILD_SIZE
 ) -> str:
     """What keeps such capsules from the kernels, or nothing if they are covered."""
     if pose_size != POSE_SIZE:

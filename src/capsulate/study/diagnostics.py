@@ -104,11 +104,8 @@ def inspect_routing(
     classifier: Classifier, data: str | Path | Split, split: SplitName | None = None, *, limit: int = 200, keep: int = 4
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
-    chosen, model, preprocessing = (
-        _images(classifier, data, split, limit),
-        classifier.model.eval(),
-        classifier.preprocessing,
-    )
+    chosen = _images(classifier, data, split, limit)
+    model, preprocessing = classifier.model.eval(), classifier.preprocessing
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")

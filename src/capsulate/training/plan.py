@@ -86,9 +86,7 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
         recipe,
         architecture=model.options.given(),
         data=dataset.source,
-        size=(preprocessing.height, preprocessing.width),
-        color="grey" if preprocessing.channels == 1 else "rgb",
-        fit=preprocessing.fit,
+        **preprocessing.as_options(),
         epochs=recipe.epochs or min(max(math.ceil(_IMAGES_TO_SEE / len(images)), fewest), most),
         batch_size=recipe.batch_size or (32 if len(images) < _SMALL_DATA else 64),
     )

@@ -51,14 +51,7 @@ def recipe_text(recipe: Recipe) -> str:
 
 def settings_of(classifier: Classifier) -> Settings:
     """What a fine-tuning run takes over from its model."""
-    preprocessing = classifier.preprocessing
-    return {
-        "model": classifier.model.name,
-        **classifier.model.options.given(),
-        "size": (preprocessing.height, preprocessing.width),
-        "color": "grey" if preprocessing.channels == 1 else "rgb",
-        "fit": preprocessing.fit,
-    }
+    return {"model": classifier.model.name, **classifier.model.options.given(), **classifier.preprocessing.as_options()}
 
 
 def compose(*layers: Mapping[str, Any]) -> Recipe:

@@ -9,8 +9,6 @@ from capsulate.nn.routing.rule import Routing
 from capsulate.nn.routing.variational import VariationalRouting
 from capsulate.validation import from_mapping, require, unknown
 
-__all__ = ["VARIANTS", "EMRouting", "Routing", "VariationalRouting", "register_variant", "routing_for"]
-
 _PUBLISHED = EMRouting(batch_norm="none", loss="spread", likelihood_weight=1.0)
 
 VARIANTS: dict[str, Routing] = {

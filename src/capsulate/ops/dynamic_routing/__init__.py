@@ -6,8 +6,6 @@ from capsulate.errors import CapsulateError
 from capsulate.ops.backend import at_least_float32, backend_for
 from capsulate.ops.dynamic_routing import fused, reference
 
-__all__ = ["dynamic_routing"]
-
 
 def dynamic_routing(poses: Tensor, weight: Tensor, iterations: int = 3) -> Tensor:
     """Route children [N, children, K] through weight [children, parents, D, K] to parents [N, parents, D]."""

@@ -7,8 +7,6 @@ from capsulate.ops.em_routing.fused import FusedVotes
 from capsulate.ops.em_routing.reference import StoredVotes
 from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window
 
-__all__ = ["Gaussians", "Moments", "Votes", "Window", "cast_votes"]
-
 
 def cast_votes(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> Votes:
     """The votes of a grid of children, on the current backend.
