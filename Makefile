@@ -8,7 +8,7 @@ train: .venv/installed
 	$(BIN)/capsulate train
 
 test: .venv/installed-for-tests
-	$(BIN)/pytest
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist worksteal
 
 lint: .venv/installed-for-tests
 	$(BIN)/ruff check .

@@ -15,7 +15,7 @@ from capsulate.models import own_backbone
 from capsulate.study.grid import Schedule, configurations
 from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
-from capsulate.training.peers import joined, process_count, restarts
+from capsulate.training.peers import joined, process_count
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
 from capsulate.validation import conform, require
@@ -41,8 +41,8 @@ def train(
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
     folder = None if out is None else Path(out)
-    with joined() as peers, own_backbone(backbone, settings) as settings:
-        if folder and restarts() and peers.from_leader((folder / RECIPE_FILE).exists):
+    with own_backbone(backbone, settings) as settings, joined() as peers:
+        if folder and peers.restarted() and peers.from_leader((folder / RECIPE_FILE).exists):
             run, dataset = Run(folder), launch.resume(folder, peers)
         else:
             if folder:
@@ -119,7 +119,7 @@ def sweep(
     return finished
 
 
-def write_report(folder: Path, dataset: Dataset | None = None) -> Path:
+def write_report(folder: Path, dataset: Dataset | None = None, data: str | None = None) -> Path:
     """report.html, in the folder of a run or a sweep."""
     # Matplotlib is slow to import, so it waits until there is something to draw.
     from capsulate.study.run_report import write_run_report
@@ -127,7 +127,7 @@ def write_report(folder: Path, dataset: Dataset | None = None) -> Path:
 
     if (folder / SWEEP_FILE).exists():
         return write_sweep_report(Sweep(folder))
-    return write_run_report(Run(folder), dataset)
+    return write_run_report(Run(folder), dataset, data)
 
 
 def _conclude(run: Run, dataset: Dataset | None, report: bool) -> None:

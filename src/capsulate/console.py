@@ -1,21 +1,35 @@
 """Progress and notices on standard error, with users' text kept as text."""
 
+import shlex
 import sys
 import time
 import unicodedata
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, MofNCompleteColumn, Progress, TextColumn, TimeRemainingColumn
 
 _SECONDS_BETWEEN_PLAIN_LINES = 15
+_UNPRINTABLE = {"Cc", "Cs", "Zl", "Zp"}
+_REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
+
+_silent = ContextVar("silent", default=False)
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
 def printable(text: object) -> str:
     """`text` on one line, with everything that a terminal would obey or choke on spelled out."""
-    return "".join(ascii(c)[1:-1] if unicodedata.category(c) in ("Cc", "Cs") else c for c in str(text))
+    return "".join(
+        ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE or unicodedata.bidirectional(c) in _REORDERING else c
+        for c in str(text)
+    )
+
+
+def quoted(path: object) -> str:
+    """For a command that the user may paste. cmd.exe knows only double quotes."""
+    return f'"{path}"' if sys.platform == "win32" else shlex.quote(str(path))
 
 
 def duration(seconds: float) -> str:
@@ -25,7 +39,8 @@ def duration(seconds: float) -> str:
 
 
 def notify(message: str) -> None:
-    _stderr.print("\n".join(map(printable, message.split("\n"))))
+    if not _silent.get():
+        _stderr.print("\n".join(map(printable, message.split("\n"))))
 
 
 def warn(message: str) -> None:
@@ -34,20 +49,19 @@ def warn(message: str) -> None:
 
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
-    """Hide progress and notices, as every process but the leader should."""
-    before = _stderr.quiet
-    _stderr.quiet = before or silent
+    """Hide this thread's progress and notices."""
+    token = _silent.set(_silent.get() or silent)
     try:
         yield
     finally:
-        _stderr.quiet = before
+        _silent.reset(token)
 
 
 @contextmanager
 def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
     """Yield `advance(steps)`, which moves a bar on a terminal and prints an occasional line elsewhere."""
     description = printable(description)
-    if sys.stderr.isatty() and not _stderr.quiet:
+    if total > 1 and sys.stderr.isatty() and not _silent.get():
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         with Progress(*columns, TimeRemainingColumn(), console=_stderr, transient=True, redirect_stdout=False) as bar:
             task = bar.add_task(description, total=total, completed=done)

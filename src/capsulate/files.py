@@ -15,7 +15,7 @@ from capsulate.errors import CapsulateError
 
 Place = str | os.PathLike[str]
 
-_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r")
+_FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -30,8 +30,9 @@ def write_atomically(path: Path, content: bytes | str) -> None:
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
+        remedy = "close any program that has it open" if isinstance(error, PermissionError) else "make room"
         raise CapsulateError(
-            f"Cannot write {path}: {error.strerror}. Earlier files are intact; make room or choose another place."
+            f"Cannot write {path}: {error.strerror}. Earlier files are intact; {remedy} or choose another place."
         ) from error
 
 
@@ -73,11 +74,15 @@ def locked(folder: Path) -> Iterator[None]:
         lock.release()
 
 
+def guarded(cell: object) -> object:
+    """With an apostrophe before text that a spreadsheet would run as a formula."""
+    return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
+
+
 def csv_text(rows: Iterable[Sequence[object]]) -> str:
-    """CSV in which an apostrophe guards each text cell that a spreadsheet would run as a formula."""
-    text = io.StringIO()
-    csv.writer(text, lineterminator="\n").writerows(
-        [f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell for cell in row]
-        for row in rows
-    )
-    return text.getvalue()
+    lines = []
+    for row in rows:
+        # The writer quotes only the line ends that it uses itself, so it keeps both of its own until here.
+        csv.writer(line := io.StringIO()).writerow(map(guarded, row))
+        lines.append(line.getvalue().removesuffix("\r\n") + "\n")
+    return "".join(lines)

@@ -40,17 +40,21 @@ def require_between(settings: object, low: float, high: float, *names: str) -> N
 def conform(name: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. Nothing is rounded, and a lone item counts as a list of one."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
-    if origin in (Union, UnionType):
-        [kind] = (argument for argument in arguments if argument is not NoneType)
-        return None if value is None else conform(name, value, kind)
+    if origin in (Union, UnionType) and len(kinds := set(arguments) - {NoneType}) == 1:
+        return None if value is None else conform(name, value, kinds.pop())
     if origin is Literal:
         if isinstance(value, str) and value.lower() in arguments:
             return value.lower()
         raise unknown(name, value, arguments)
-    if origin is tuple:
+    if origin is tuple and arguments:
         items = value if isinstance(value, list | tuple) else [value]
         require(... in arguments or len(items) == len(arguments), f"{name} takes {len(arguments)} values, not {value}.")
         return tuple(conform(name, item, arguments[0]) for item in items)
+    require(
+        origin in _NOUNS,
+        f"{name} is stored with the model, so declare it as bool, int, float, str or tuple[float, ...], "
+        f"not as {getattr(annotation, '__name__', annotation)}.",
+    )
     if origin in (int, float):
         number = isinstance(value, numbers.Real) and not isinstance(value, bool) and _is_finite(value)
         fits = number and (origin is float or value == int(value))

@@ -36,8 +36,8 @@ def publish(served, monkeypatch):
 
     def publish(name, port=server.server_port, **changes):
         def local(download):
-            md5 = download.md5 and hashlib.md5((served / download.name).read_bytes()).hexdigest()
-            return replace(download, url=f"http://127.0.0.1:{port}/{download.name}", md5=md5, **changes)
+            checksum = hashlib.sha256((served / download.name).read_bytes()).hexdigest()
+            return replace(download, url=f"http://127.0.0.1:{port}/{download.name}", checksum=checksum, **changes)
 
         monkeypatch.setitem(NAMED, name, replace(NAMED[name], downloads=tuple(map(local, NAMED[name].downloads))))
 

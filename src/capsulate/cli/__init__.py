@@ -36,15 +36,34 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        status = _app()(sys.argv[1:] if arguments is None else arguments, exit_on_error=False, print_error=False)
+        words = _with_values_attached(sys.argv[1:] if arguments is None else arguments)
+        status = _app()(words, exit_on_error=False, print_error=False)
         sys.stdout.flush()
     except (CapsulateError, CycloptsError) as error:
-        hint = " See --help." if isinstance(error, CycloptsError) else ""
-        print(*map(printable, f"error: {error}{hint}".split("\n")), sep="\n", file=sys.stderr)
-        status = _MISTAKE
+        status = _complain(f"{error}{' See --help.' * isinstance(error, CycloptsError)}")
     except KeyboardInterrupt:
         status = _INTERRUPTED
-    except BrokenPipeError:
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
-        status = _BROKEN_PIPE
+    except OSError as error:
+        if error.filename or not error.errno:  # standard output has no name
+            status = _complain(str(error))
+        else:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())  # or Python fails again as it exits
+            unread = isinstance(error, BrokenPipeError)
+            status = _BROKEN_PIPE if unread else _complain(f"Cannot write the output: {error.strerror}.")
     sys.exit(status or 0)
+
+
+def _complain(message: str) -> int:
+    print(*map(printable, f"error: {message}".split("\n")), sep="\n", file=sys.stderr)
+    return _MISTAKE
+
+
+def _with_values_attached(words: Sequence[str]) -> list[str]:
+    """`--spare-class` is a switch that also takes true or false as its next word."""
+    joined: list[str] = []
+    for word in words:
+        if joined[-1:] == ["--spare-class"] and word.lower() in ("true", "false"):
+            joined[-1] += f"={word}"
+        else:
+            joined.append(word)
+    return joined

@@ -94,15 +94,16 @@ def sweep(
         say(line)
 
 
-def report(folder: Path, /) -> None:
+def report(folder: Path, /, *, data: str | None = None) -> None:
     """Write report.html, one page that needs no network.
 
     Args:
         folder: Of a run or a sweep
+        data: Where the run's images are now, if they have moved
     """
     from capsulate.api import write_report
 
-    say(write_report(folder))
+    say(write_report(folder, data=data))
 
 
 def _summarize(run: "Run") -> None:

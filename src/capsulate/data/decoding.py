@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -20,6 +21,9 @@ from capsulate.memory import require_memory
 
 _THREADS = min(8, os.cpu_count() or 1)
 _STACK_PIXELS = 2**19
+
+# Python's filters are global, so threads that overlapped would leave each other's in force.
+_warning_filters = threading.RLock()
 
 
 class Decoded(NamedTuple):
@@ -72,7 +76,7 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
 @contextmanager
 def quiet_pillow() -> Iterator[None]:
     """Pillow's warnings name no file, and concern metadata, or sizes for which this package has its own limit."""
-    with warnings.catch_warnings():
+    with _warning_filters, warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.")
         yield
 

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 
@@ -19,12 +19,21 @@ from capsulate.data.readers.sources import locate, read_catalog, short_name
 from capsulate.data.sizing import choose_preprocessing
 from capsulate.data.splitting import choose_parts
 from capsulate.errors import CapsulateError
+from capsulate.files import guarded
 from capsulate.memory import require_memory
 from capsulate.validation import conform
 
 
-def load_dataset(source: str | Path, options: DataOptions, min_side: int = 1) -> Dataset:
-    """Read a named dataset, a folder, a CSV file or an .npz file, and warn of everything that is left out."""
+def load_dataset(
+    source: str | Path,
+    options: DataOptions,
+    min_side: int = 1,
+    admit: Callable[[Preprocessing, Part], None] = lambda preprocessing, train: None,
+) -> Dataset:
+    """Read a named dataset, a folder, a CSV file or an .npz file, and warn of everything that is left out.
+
+    `admit` may refuse the data before any of it is decoded.
+    """
     location = locate(source)
     catalog = read_catalog(location, options.group)
     if "train" not in catalog.parts:
@@ -38,6 +47,7 @@ def load_dataset(source: str | Path, options: DataOptions, min_side: int = 1) ->
         "Use a smaller --size, --color grey, or --limit.",
     )
 
+    admit(preprocessing, parts["train"])
     skipped = list(catalog.skipped)
     _warn_of(skipped)
     images, labels, names = _decode(parts["train"], preprocessing, skipped)
@@ -83,6 +93,23 @@ def load_split(
         return loaded
     some = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
     raise CapsulateError(f"{location} has no readable image of the model's classes. Label the images as {some}.")
+
+
+def load_listed(source: str, preprocessing: Preprocessing, classes: Sequence[str], rows: list[list[str]]) -> Split:
+    """The files that these rows of a CSV file name, with their classes. Each must still be there."""
+    wanted, found = {row[0]: row[1:] for row in rows if row}, Part([], [], [])
+    for part in read_catalog(source).parts.values():
+        if isinstance(part.images, np.ndarray):  # whose images are known only by their places
+            raise CapsulateError(f"The arrays in {source} have changed since this run.")
+        cells = (str(guarded(name)).encode(errors="backslashreplace").decode() for name in part.names)
+        chosen = part.take([index for index, cell in enumerate(cells) if wanted.pop(cell, None) is not None])
+        found = Part([*found.images, *chosen.images], found.labels + chosen.labels, found.names + chosen.names)
+    split = _labelled(*_decode(_of_classes(found, classes, "The model", "validation"), preprocessing, []), classes)
+    if wanted or not split:
+        raise CapsulateError(
+            f"{source} has lost validation images of this run, such as {next(iter(wanted), rows[0][0])}."
+        )
+    return split
 
 
 def _decode(

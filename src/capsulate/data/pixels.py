@@ -12,6 +12,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, UnidentifiedImageError
+from PIL.TiffImagePlugin import TiffImageFile
 
 from capsulate.errors import CapsulateError
 
@@ -50,8 +51,8 @@ def opened(source: ImageSource) -> Iterator[Image.Image]:
         if not image.width or not image.height:
             raise UnreadableImageError("it has no pixels")
         with _large_images if image.width * image.height > _LARGE_PIXELS else nullcontext():
-            image.load()
-            turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+            _load(image)
+            turn = _TURNS.get(_orientation(image))
             yield _plain(image) if turn is None else _plain(image).transpose(turn)
 
 
@@ -59,7 +60,7 @@ def upright_size(path: Path) -> tuple[int, int]:
     """Height and width, from the header alone."""
     with _header(path) as image:
         # Pillow turns a TIFF itself, and would decode a whole PNG to look for EXIF data at its end.
-        sideways = "exif" in image.info and image.getexif().get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        sideways = "exif" in image.info and _orientation(image) in (5, 6, 7, 8)
         return (image.width, image.height) if sideways else (image.height, image.width)
 
 
@@ -67,17 +68,51 @@ def channels_last(images: NDArray[Any], prefer_first: bool = False) -> NDArray[A
     """[N, H, W], [N, H, W, C] or [N, C, H, W] as [N, H, W, C]."""
     if images.dtype.kind not in "buif":
         raise UnreadableImageError(f"it holds {images.dtype}, not numbers")
-    if images.ndim == 3 and all(images.shape[1:]):
+    if images.ndim not in (3, 4) or not all(images.shape[1:]):
+        raise UnreadableImageError(
+            f"an image has the shape {list(images.shape[1:])}, not [H, W], [H, W, C] or [C, H, W]"
+        )
+    if images.ndim == 3:
         return images[..., None]
-    if images.ndim == 4 and all(images.shape[1:]):
-        first, last = images.shape[1] <= 4, images.shape[3] <= 4
-        if first and (prefer_first or not last):
-            return images.transpose(0, 2, 3, 1)
-        if last:
-            return images
-    raise UnreadableImageError(
-        f"an image has the shape {list(images.shape[1:])}, not [H, W], [H, W, C] or [C, H, W] with 1 to 4 channels"
-    )
+    _, front, middle, back = images.shape
+    if min(front, back) <= 4:
+        first = front <= 4 and (prefer_first or back > 4)
+    else:  # two equal sides are the image's. Without them, the channels are the shorter end.
+        first = middle != front and (middle == back or front < back)
+    return images.transpose(0, 2, 3, 1) if first else images
+
+
+def bands_of(source: ImageSource, count: int) -> list[Image.Image]:
+    """Each channel of an array that is no picture, such as colour and infrared, in mode L."""
+    if not isinstance(source, np.ndarray | torch.Tensor) or source.ndim != 3 or count not in source.shape[::2]:
+        raise UnreadableImageError(f"the model takes arrays of {count} channels, [H, W, {count}] or [{count}, H, W]")
+    first = source.shape[0] == count and (source.shape[2] != count or isinstance(source, torch.Tensor))
+    array = _as_array(source)
+    return list(map(Image.fromarray, _eight_bit(array if first else array.transpose(2, 0, 1))))
+
+
+def as_rgb(images: torch.Tensor) -> torch.Tensor:
+    """[..., channels, H, W] as [..., 3, H, W] to look at: the first three, or the last repeated."""
+    return images[..., torch.arange(3).clamp_max(images.shape[-3] - 1), :, :]
+
+
+def _load(image: Image.Image) -> None:
+    if not isinstance(image, TiffImageFile):
+        image.load()
+        return
+    # Given the name, Pillow maps an uncompressed TIFF, and takes a sideways one's height for its width.
+    name, image.filename = image.filename, ""
+    try:
+        image.load()
+    finally:
+        image.filename = name
+
+
+def _orientation(image: Image.Image) -> int:
+    try:
+        return int(image.getexif().get(ExifTags.Base.Orientation, 1))
+    except Exception:  # of many types. A viewer shows such a picture as it is stored.
+        return 1
 
 
 @cache
@@ -114,14 +149,20 @@ def _reason(error: Exception) -> str:
     return f"it cannot be decoded ({error or type(error).__name__})"
 
 
-def _from_array(source: object) -> Image.Image:
+def _as_array(source: object) -> NDArray[Any]:
     if isinstance(source, torch.Tensor):
-        array = (source.float() if source.is_floating_point() else source).numpy(force=True)
-    elif isinstance(source, np.ndarray):
-        array = source
-    else:
+        source = (source.float() if source.is_floating_point() else source).numpy(force=True)
+    if not isinstance(source, np.ndarray):
         raise UnreadableImageError(f"it is of type {type(source).__name__}; pass a path, a PIL image or an array")
-    array = channels_last(array[None], prefer_first=isinstance(source, torch.Tensor))[0]
+    if source.dtype.kind not in "buif" or not source.size:
+        raise UnreadableImageError(f"it holds {source.dtype}, not numbers" if source.size else "it has no pixels")
+    return source
+
+
+def _from_array(source: object) -> Image.Image:
+    array = channels_last(_as_array(source)[None], prefer_first=isinstance(source, torch.Tensor))[0]
+    if array.shape[2] > 4:
+        raise UnreadableImageError(f"it has {array.shape[2]} channels, and a picture has 1 to 4 channels")
     if array.shape[0] * array.shape[1] > MAX_PIXELS:
         raise UnreadableImageError(_TOO_LARGE)
     return Image.fromarray(_eight_bit(array[..., 0] if array.shape[2] == 1 else array))
@@ -152,7 +193,10 @@ def _eight_bit(values: NDArray[Any]) -> NDArray[np.uint8]:
 
 def _plain(image: Image.Image) -> Image.Image:
     if image.mode.startswith(("I", "F")):
-        return Image.fromarray(_eight_bit(np.asarray(image)))
+        # Pillow inverts such a TIFF only if it has at most 8 bits.
+        white_is_zero = getattr(image, "tag_v2", {}).get(ExifTags.Base.PhotometricInterpretation) == 0
+        levels = _eight_bit(np.asarray(image))
+        return Image.fromarray(255 - levels if white_is_zero else levels)
     if image.has_transparency_data:
         return Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA")).convert("RGB")
     return image if image.mode in ("L", "RGB") else image.convert("RGB")

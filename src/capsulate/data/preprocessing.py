@@ -9,9 +9,9 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
-from capsulate.data.pixels import ImageSource, opened
+from capsulate.data.pixels import ImageSource, bands_of, opened
 from capsulate.errors import CapsulateError
-from capsulate.validation import conform_fields, require, require_between
+from capsulate.validation import conform_fields, require_between
 
 Fit: TypeAlias = Literal["stretch", "crop"]
 
@@ -31,9 +31,8 @@ class Preprocessing:
 
     def __post_init__(self) -> None:
         conform_fields(self)
-        require_between(self, 1, math.inf, "height", "width")
+        require_between(self, 1, math.inf, "height", "width", "channels")
         require_between(self, 0, math.inf, "margin")
-        require(self.channels in (1, 3), f"channels must be 1 or 3, not {self.channels}.")
         if (side := max(self.held_shape[1:])) > MAX_SIDE:
             raise CapsulateError(f"A side of {side} pixels with its margin is over {MAX_SIDE}. Choose a smaller size.")
 
@@ -45,20 +44,23 @@ class Preprocessing:
     def held_shape(self) -> tuple[int, int, int]:
         return self.channels, self.height + 2 * self.margin, self.width + 2 * self.margin
 
+    @property
+    def color(self) -> Literal["grey", "rgb", "auto"]:
+        """`auto` stands for the channels of arrays that are no pictures."""
+        return "grey" if self.channels == 1 else "rgb" if self.channels == 3 else "auto"
+
     def apply(self, source: ImageSource) -> torch.Tensor:
         """One image as uint8 [*held_shape]. Arrays are [H, W], [H, W, C] or [C, H, W]."""
-        _, height, width = self.held_shape
+        if self.color == "auto":
+            return torch.from_numpy(np.stack([self._fitted(band) for band in bands_of(source, self.channels)]))
         with opened(source) as image:
-            if self.fit == "crop":
-                image = image.crop(self._crop_box(image.height, image.width))
-            if self.channels == 1 and image.mode != "L":
-                image = image.convert("L")
-            pixels = torch.from_numpy(np.array(image.resize((width, height), _FILTER)))
-        return pixels.view(height, width, -1).permute(2, 0, 1).expand(self.held_shape)
+            pixels = self._fitted(image.convert("L") if self.channels == 1 and image.mode != "L" else image)
+        return torch.from_numpy(np.atleast_3d(pixels)).permute(2, 0, 1).expand(self.held_shape)
 
     def can_stack(self, images: NDArray[Any]) -> bool:
-        """Whether `images` is uint8 [N, H, W, 1 or 3], and either of the held size or square like it."""
-        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in (1, 3):
+        """Whether `images` is uint8 [N, H, W, C] without transparency, and of the held size or square like it."""
+        stackable = (self.channels,) if self.color == "auto" else (1, 3)
+        if images.dtype != np.uint8 or images.ndim != 4 or images.shape[3] not in stackable:
             return False
         _, height, width = self.held_shape
         square = height == width and 0 < images.shape[1] == images.shape[2] <= MAX_SIDE
@@ -87,6 +89,8 @@ class Preprocessing:
             "Turn the image upright by its EXIF orientation, and put any transparent parts on white.",
             f"Convert it to 8-bit {'grey (Pillow mode L)' if self.channels == 1 else 'RGB'}.",
         ]
+        if self.color == "auto":
+            steps = [f"Take each of the image's {self.channels} channels as an 8-bit grey picture of its own."]
         if self.fit == "crop":
             steps.append(
                 f"Of its width W and height H keep w = min(W, H * {width} // {height}) and "
@@ -101,8 +105,7 @@ class Preprocessing:
         return [*steps, f"Divide by 255, and arrange as float32 [batch, channels, height, width] = [N, {shape}]."]
 
     def as_options(self) -> dict[str, Any]:
-        color = "grey" if self.channels == 1 else "rgb"
-        return {"size": (self.height, self.width), "color": color, "fit": self.fit}
+        return {"size": (self.height, self.width), "color": self.color, "fit": self.fit, "margin": self.margin}
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -113,6 +116,11 @@ class Preprocessing:
         if not isinstance(values, dict) or set(values) != set(names):
             raise CapsulateError(f"Preprocessing must give exactly {', '.join(names)}, but is {values!r:.200}.")
         return cls(**values)
+
+    def _fitted(self, image: Image.Image) -> NDArray[np.uint8]:
+        if self.fit == "crop":
+            image = image.crop(self._crop_box(image.height, image.width))
+        return np.array(image.resize(self.held_shape[:0:-1], _FILTER))
 
     def _crop_box(self, height: int, width: int) -> tuple[int, int, int, int]:
         _, held_height, held_width = self.held_shape

@@ -33,7 +33,7 @@ def choose_preprocessing(catalog: Catalog, options: DataOptions, min_side: int) 
     elif usual:
         channels = usual.channels
     else:
-        channels = 1 if isinstance(train.images, np.ndarray) and train.images.shape[3] < 3 else 3
+        channels = train.images.shape[3] if isinstance(train.images, np.ndarray) else 3
     return Preprocessing(height, width, channels, options.fit or (usual.fit if usual else "stretch"), options.margin)
 
 

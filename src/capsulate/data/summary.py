@@ -10,6 +10,7 @@ from PIL import Image, ImageDraw
 
 from capsulate import console
 from capsulate.data.dataset import Dataset, Skipped
+from capsulate.data.pixels import as_rgb
 
 _SHEET_CLASSES = 100
 _SHEET_COLUMNS = 10
@@ -54,7 +55,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
         members = torch.nonzero(dataset.train.labels == label).flatten()
         shown = members[:: max(1, len(members) // _SHEET_COLUMNS)][:_SHEET_COLUMNS]
         for column, image in enumerate(dataset.preprocessing.to_input(dataset.train.images[shown])):
-            pixels = image.mul(255).round().byte().expand(3, -1, -1).permute(1, 2, 0).numpy()
+            pixels = as_rgb(image).mul(255).round().byte().permute(1, 2, 0).numpy()
             tile = Image.fromarray(pixels).resize((tile_width, tile_height), Image.Resampling.NEAREST)
             sheet.paste(tile, (_CAPTION_WIDTH + column * (tile_width + _GAP), top))
     return sheet

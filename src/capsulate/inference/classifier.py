@@ -13,7 +13,7 @@ from capsulate.data import Preprocessing
 from capsulate.inference.model_file import read_model, write_model
 from capsulate.inference.predictor import Outputs, Predictor
 from capsulate.models import Model
-from capsulate.ops import backend_for
+from capsulate.ops import backend_for, exact_float32
 from capsulate.validation import require
 
 # Pixels in a batch. The reference stores every vote, so it takes fewer.
@@ -68,7 +68,7 @@ def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> 
     like = next(model.eval().parameters())
     size = _BATCH_PIXELS[backend_for(like.device, like.dtype)] // math.prod(model.input_shape[1:]) + 1
     logits = [like.new_empty(0, model.classes)]
-    with console.progress("Scoring", len(images)) as advance:
+    with exact_float32(like.device), console.progress("Scoring", len(images)) as advance:
         for start in range(0, len(images), size):
             batch = images[start : start + size].to(like.device)
             batch = batch if batch.is_floating_point() else preprocessing.to_input(batch)

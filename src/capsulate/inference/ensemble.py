@@ -26,6 +26,8 @@ class Ensemble(Predictor):
         self.members, self.combine = tuple(members), conform("combine", combine, Combination)
         require(self.members, "An ensemble needs at least one model.")
         self.classes = self.members[0].classes
+        bands = {each.channels if each.color == "auto" else None for each in self._preprocessings}
+        require(len(bands) == 1, "These models read different kinds of array. Join models of the same channels.")
         for number, member in enumerate(self.members, 1):
             if odd := sorted(set(self.classes) ^ set(member.classes)):
                 raise CapsulateError(

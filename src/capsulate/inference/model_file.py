@@ -11,7 +11,7 @@ from capsulate.errors import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, create_model
 
-FORMAT = 1
+FORMAT = 2
 MODEL_FILE = "model.safetensors"
 
 Contents = tuple[Model, tuple[str, ...], Preprocessing, float]
@@ -54,4 +54,4 @@ def read_model(path: Path) -> Contents:
         is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
         cause = "was trained with another backbone" if is_own else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
-    return model.eval(), classes, preprocessing, temperature
+    return model.cpu().eval(), classes, preprocessing, temperature

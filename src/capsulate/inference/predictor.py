@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -60,31 +60,46 @@ class Predictor(ABC):
             on_unreadable: Takes the name and reason of each image that cannot be read, which is then left out.
                 Without it such an image is an error.
         """
-        return list(self.iter_predictions(images, on_unreadable=on_unreadable))
+        return list(self._predictions([images], on_unreadable))
 
     def iter_predictions(
         self, images: ImageSource | Iterable[ImageSource], *, on_unreadable: Callable[[Skipped], None] | None = None
     ) -> Iterator[Prediction]:
-        """As `predict`, with each prediction as soon as it is known."""
-        sources = list(self._sources(images))
-        with console.progress("Predicting", len(sources)) as advance:
-            for start in range(0, len(sources), _CHUNK):
-                chunk = sources[start : start + _CHUNK]
-                with console.silenced():
-                    decoded = {each: decode_images(chunk, each) for each in self._preprocessings}
-                _, kept, skipped = next(iter(decoded.values()))
-                for index, (_, reason) in zip(sorted(set(range(len(chunk))) - set(kept)), skipped, strict=True):
-                    name = _path(chunk[index]) or f"image {start + index}"
-                    if on_unreadable is None:
-                        raise CapsulateError(f"Cannot read {name}: {reason}.")
-                    on_unreadable(Skipped(name, reason))
-                if kept:
-                    with console.silenced():
-                        outputs = self._outputs({key: value.images for key, value in decoded.items()})
-                    for index, label, *values in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
-                        scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
-                        yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities)
-                advance(len(chunk))
+        """As `predict`, with each prediction as soon as it is known. A generator's images are answered one by one."""
+        is_stream = isinstance(images, Iterable) and not isinstance(images, Sequence | np.ndarray | Tensor)
+        stream: Any = images
+        return self._predictions(([image] for image in stream) if is_stream else [images], on_unreadable)
+
+    def _predictions(
+        self, arrivals: Iterable[Any], on_unreadable: Callable[[Skipped], None] | None
+    ) -> Iterator[Prediction]:
+        seen = 0
+        for arrival in arrivals:
+            sources = list(self._sources(arrival))
+            with console.progress("Predicting", len(sources)) as advance:
+                for start in range(0, len(sources), _CHUNK):
+                    chunk = sources[start : start + _CHUNK]
+                    yield from self._predict_chunk(chunk, seen + start, on_unreadable)
+                    advance(len(chunk))
+            seen += len(sources)
+
+    def _predict_chunk(
+        self, chunk: list[Any], first: int, on_unreadable: Callable[[Skipped], None] | None
+    ) -> Iterator[Prediction]:
+        with console.silenced():
+            decoded = {each: decode_images(chunk, each) for each in self._preprocessings}
+        _, kept, skipped = next(iter(decoded.values()))
+        for index, (_, reason) in zip(sorted(set(range(len(chunk))) - set(kept)), skipped, strict=True):
+            name = _path(chunk[index]) or f"image {first + index}"
+            if on_unreadable is None:
+                raise CapsulateError(f"Cannot read {name}: {reason}.")
+            on_unreadable(Skipped(name, reason))
+        if kept:
+            with console.silenced():
+                outputs = self._outputs({key: value.images for key, value in decoded.items()})
+            for index, label, *values in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
+                scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
+                yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities)
 
     def evaluate(self, data: str | Path, split: Literal["train", "val", "test"] | None = None) -> Evaluation:
         """Score one of the data's own splits: by default test, else val, else all of its images."""
@@ -113,7 +128,7 @@ class Predictor(ABC):
             raise CapsulateError(f"An image is a path, a PIL image or an array, not {type(images).__name__}.")
 
     def _is_stack(self, shape: tuple[int, ...]) -> bool:
-        if len(shape) != 3 or shape[2] in _CHANNEL_COUNTS:
+        if len(shape) != 3 or shape[2] in _CHANNEL_COUNTS or self._preprocessings[0].color == "auto":
             return len(shape) > 3
         require(
             shape[0] not in (3, 4) or self._preprocessings[0].channels == 3,

@@ -1,5 +1,6 @@
 """Tensors and a versioned JSON description in one safetensors file. Reading one never runs code."""
 
+import hashlib
 import json
 from collections.abc import Mapping
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 import safetensors
 import safetensors.torch
+import torch
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
@@ -15,10 +17,19 @@ from capsulate.files import newer_format, write_atomically
 _HEADER_START = 8
 
 
+def checksum(description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> str:
+    digest = hashlib.sha256(json.dumps(description, sort_keys=True).encode())
+    for name, tensor in sorted(tensors.items()):
+        digest.update(f"{name} {tensor.dtype} {list(tensor.shape)}".encode())
+        digest.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
+    return digest.hexdigest()
+
+
 def write_tensors(path: Path, kind: str, description: Mapping[str, Any], tensors: Mapping[str, Tensor]) -> None:
     # Copies, since safetensors refuses tied weights. One metadata key, since it would order several at random.
     plain = {name: tensor.detach().to("cpu", copy=True).contiguous() for name, tensor in tensors.items()}
-    write_atomically(path, safetensors.torch.save(plain, {f"capsulate.{kind}": json.dumps(description)}))
+    text = json.dumps({**description, "checksum": checksum(description, plain)})
+    write_atomically(path, safetensors.torch.save(plain, {f"capsulate.{kind}": text}))
 
 
 def read_tensors(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], dict[str, Tensor]]:
@@ -36,7 +47,11 @@ def read_tensors(path: Path, kind: str, newest: int) -> tuple[dict[str, Any], di
             if description["format"] > newest:
                 raise newer_format(path, description["format"], newest)
             # Copies again: the file is mapped, and may be replaced while they are in use.
-            return description, {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+            tensors = {name: opened.get_tensor(name).clone() for name in opened.keys()}  # noqa: SIM118
+        stated = description.pop("checksum", None)
+        if (stated or description["format"] > 1) and stated != checksum(description, tensors):  # format 1 has none
+            raise CapsulateError(f"{path} is damaged: its checksum does not match. Copy it again from its source.")
+        return description, tensors
     except OSError as error:
         raise CapsulateError(f"Cannot read the {kind} file {path}: {error.strerror or error}.") from error
     except (safetensors.SafetensorError, json.JSONDecodeError, KeyError, TypeError) as error:

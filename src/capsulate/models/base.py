@@ -5,10 +5,10 @@ from collections.abc import Iterable, Iterator
 from dataclasses import asdict, dataclass
 from typing import Any, ClassVar
 
-import torch
 from torch import Tensor, nn
 
 from capsulate.errors import CapsulateError
+from capsulate.models.blocks import in_fastest_layout
 from capsulate.models.standardize import Standardization, Standardize
 from capsulate.nn import Capsules
 from capsulate.options import Settings, option
@@ -78,7 +78,7 @@ class Model(nn.Module, ABC):
         self.standardize = Standardize(options.standardize, input_shape[0])
 
     def prepare(self, images: Tensor) -> Tensor:
-        """Checked, standardised, and channels-last, in which convolutions are fastest."""
+        """Checked, standardised, and in the layout in which convolutions are fastest."""
         checked = 3 if self.fixed_size else 1
         if images.ndim != 4 or images.shape[1 : 1 + checked] != self.input_shape[:checked]:
             raise CapsulateError(
@@ -88,8 +88,7 @@ class Model(nn.Module, ABC):
             raise too_small(images.shape, self.smallest_side)
         if not images.is_floating_point():
             raise CapsulateError(f"Images must be floats in [0, 1], not {images.dtype}. Divide bytes by 255.")
-        standardized: Tensor = self.standardize(images)
-        return standardized.to(memory_format=torch.channels_last)
+        return in_fastest_layout(self.standardize(images))
 
     def forward(self, images: Tensor) -> Tensor:
         return self.scores(self.logits(images))

@@ -4,6 +4,14 @@ import torch
 from torch import Tensor, nn
 
 from capsulate.nn.norm import BatchNorm
+from capsulate.ops.backend import is_transformed
+
+
+def in_fastest_layout(features: Tensor) -> Tensor:
+    """Channels-last, except on an Apple GPU, where BatchNorm's gradient is then wrong (pytorch/pytorch#175189)."""
+    if features.is_mps or is_transformed([features]):  # vmap has no layouts
+        return features.contiguous()
+    return features.to(memory_format=torch.channels_last)
 
 
 def activated(inputs: int, outputs: int, window: int, stride: int, padding: int) -> nn.Sequential:
@@ -37,5 +45,5 @@ class DenseBlock(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         for layer in self.layers:
-            features = torch.cat([features, layer(features)], 1).contiguous(memory_format=torch.channels_last)
+            features = in_fastest_layout(torch.cat([features, layer(features)], 1))
         return self.norm.forward(features)

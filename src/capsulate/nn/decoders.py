@@ -26,7 +26,7 @@ class Decoder(nn.Module):
         self.pixels = nn.Linear(2 * width, math.prod(shape))
 
     def forward(self, poses: Tensor, chosen: Tensor) -> Tensor:
-        hidden = self.first((poses * is_true_class(poses, chosen)[..., None]).flatten(1)).relu()
+        hidden = self.first((poses * is_true_class(poses[..., 0], chosen)[..., None]).flatten(1)).relu()
         if self.second is not None:
             hidden = torch.cat([hidden, self.second(hidden).relu()], 1)
         pixels: Tensor = self.pixels(self.wide(hidden).relu())

@@ -1,20 +1,42 @@
-"""Losses on class activations [N, classes] and labels [N], averaged over the batch."""
+"""Losses on class activations [N, classes], averaged over the batch.
+
+Labels are class numbers [N], or rows [N, classes] with a 1 for each class that is present and 0 elsewhere.
+"""
 
 import torch
 from torch import Tensor
 
+from capsulate.errors import CapsulateError
+from capsulate.ops.backend import is_transformed
+from capsulate.validation import require
+
 
 def is_true_class(activations: Tensor, labels: Tensor) -> Tensor:
-    return labels[:, None] == torch.arange(activations.shape[1], device=labels.device)
+    """[N, classes]."""
+    shape = activations.shape
+    if activations.ndim != 2 or labels.shape not in (shape[:1], shape):
+        raise CapsulateError(
+            "Activations [N, classes] take class numbers [N] or rows of 0 and 1 [N, classes] as labels. "
+            f"These are {list(activations.shape)} and {list(labels.shape)}."
+        )
+    true = labels == 1 if labels.ndim == 2 else labels[:, None] == torch.arange(shape[1], device=labels.device)
+    # Reading values would make a GPU wait, and stop a compiler or a transform.
+    if labels.is_cpu and not torch.compiler.is_compiling() and not is_transformed([labels]):
+        valid = true | (labels == 0) if labels.ndim == 2 else true.any(1)
+        require(valid.all(), f"Labels must be class numbers from 0 to {shape[1] - 1}, or rows of 0 and 1.")
+    return true
 
 
 def spread_loss(activations: Tensor, labels: Tensor, margin: float | Tensor) -> Tensor:
-    """Σ over wrong classes of max(0, margin − (a_true − a_wrong))²."""
-    gaps = (margin - (activations.gather(1, labels[:, None]) - activations)).relu()
-    return (gaps**2).masked_fill(is_true_class(activations, labels), 0).sum(1).mean()
+    """Σ over wrong classes of max(0, margin − (a_true − a_wrong))², for each true class."""
+    true = is_true_class(activations, labels)
+    of_true = activations if labels.ndim == 2 else activations.gather(1, labels[:, None])
+    gaps = (margin - (of_true[:, :, None] - activations[:, None])).relu()
+    counted = ~true[:, None] & true[:, :, None] if labels.ndim == 2 else ~true[:, None]
+    return (gaps**2).masked_fill(~counted, 0).sum((1, 2)).mean()
 
 
 def margin_loss(lengths: Tensor, labels: Tensor) -> Tensor:
-    """max(0, 0.9 − |v|)² for the true class, plus half of max(0, |v| − 0.1)² for each other."""
+    """max(0, 0.9 − |v|)² for each true class, plus half of max(0, |v| − 0.1)² for each other."""
     true = is_true_class(lengths, labels)
     return torch.where(true, (0.9 - lengths).relu() ** 2, 0.5 * (lengths - 0.1).relu() ** 2).sum(1).mean()

@@ -56,6 +56,7 @@ class RoutedCapsules(nn.Module):
         votes = cast_votes(poses, activations, self.weight, self.window)
         biases = {name: getattr(self, name) for name in self.routing.biases}
         poses, logits = self.routing.route(votes, self.iterations, biases)
+        poses, logits = poses.to(self.weight.dtype), logits.to(self.weight.dtype)  # routing is never in half precision
         if self.routing.batch_norm != "none":
             poses = self.pose_norm(poses.flatten(0, 2).flatten(1)).reshape(poses.shape)
             logits = self.logit_norm(logits.flatten(0, 2)).reshape(logits.shape)

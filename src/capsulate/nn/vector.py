@@ -55,7 +55,7 @@ class VectorClassCapsules(nn.Module):
         self.iterations = iterations
 
     def forward(self, children: Tensor) -> Tensor:
-        return dynamic_routing(children, self.weight, self.iterations)
+        return dynamic_routing(children, self.weight, self.iterations).to(self.weight.dtype)
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]} → {self.weight.shape[1]}, iterations={self.iterations}"

@@ -8,6 +8,7 @@ from capsulate.ops.backend import Backend, backend_for, observe_assignments, use
 from capsulate.ops.convolution import convolve
 from capsulate.ops.dynamic_routing import dynamic_routing
 from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
+from capsulate.ops.precision import exact_float32
 from capsulate.ops.vectors import length, squash
 
 if hasattr(os, "register_at_fork"):

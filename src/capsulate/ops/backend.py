@@ -2,8 +2,10 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
+from contextvars import copy_context
 from functools import cache
 from importlib import import_module
 from types import ModuleType
@@ -11,7 +13,9 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
+from torch.autograd.forward_ad import unpack_dual
 
+from capsulate import console
 from capsulate.errors import CapsulateError
 
 Backend = Literal["auto", "reference", "cpu", "triton"]
@@ -27,6 +31,7 @@ class _Choice(threading.local):
 
 
 _choice = _Choice()
+_compile_failures: list[BaseException] = []
 
 
 @contextmanager
@@ -74,6 +79,8 @@ def why_no_kernel(
         return f"the kernels cover only vector children of size {CHILD_SIZE}"
     if dtype == torch.float64:
         return "the kernels compute in float32"
+    if device.type == "cpu" and _compile_failures:
+        return "the CPU kernels do not compile here"
     return "no kernel runs on an Apple GPU" if device.type == "mps" else ""
 
 
@@ -89,6 +96,33 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, **size
     if device.type != needed:
         raise CapsulateError(f"The {name} backend needs a {needed} device, not {device.type}. Use the auto backend.")
     return name
+
+
+def ready_backend(operator: str, poses: Tensor, **sizes: int) -> Backend:
+    """`backend_for` these poses, once the operator's CPU kernels have been seen to compile."""
+    if backend_for(poses.device, poses.dtype, **sizes) == "cpu" and not torch.compiler.is_compiling():
+        _try_cpu_kernels(operator, torch.is_grad_enabled())
+    return backend_for(poses.device, poses.dtype, **sizes)
+
+
+@cache
+def _try_cpu_kernels(operator: str, backward: bool) -> None:
+    """They build on Numba's internals, which a new version may change."""
+    # Another thread is outside the caller's tracers and default device.
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(copy_context().run, lambda: kernels(operator, "cpu").warm_up(backward)).exception()
+    if error is not None:
+        _compile_failures.append(error)
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        console.warn(f"The CPU kernels do not compile ({cause}), so routing runs on the far slower reference.")
+
+
+def is_transformed(tensors: Iterable[Tensor]) -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work on any, which only the reference can follow."""
+    return not torch.compiler.is_compiling() and any(
+        torch.func.debug_unwrap(tensor, recurse=False) is not tensor or unpack_dual(tensor).tangent is not None
+        for tensor in tensors
+    )
 
 
 @cache

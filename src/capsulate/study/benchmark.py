@@ -14,7 +14,7 @@ from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory
 from capsulate.models import Model, create_model, model_type
 from capsulate.models.vector import SingleHeadModel
-from capsulate.ops import Backend, use_backend, why_no_kernel
+from capsulate.ops import Backend, exact_float32, use_backend, why_no_kernel
 from capsulate.study.benchmark_meters import best_seconds, describe_machine, matmul_gflops, peak_bytes
 from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
@@ -121,7 +121,7 @@ def benchmark(
         for name in names:
             build(name)
     timings: list[Timing] = []
-    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(not predict):
+    with torch.random.fork_rng(devices=[]), torch.set_grad_enabled(not predict), exact_float32(place):
         for name in names:
             torch.default_generator.manual_seed(0)
             images = batch or (128 if name == "matrix" else 100)

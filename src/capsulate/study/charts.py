@@ -13,6 +13,8 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 from torch import Tensor
 
+from capsulate.data.pixels import as_rgb
+
 Points = Sequence[tuple[float, float]]
 
 _COLOURS = "#0b62a4", "#d95f02", "#1b9e77", "#b5339a", "#8c6d1f", "#d62728", "#17a5c4", "#6a51a3", "#8aa300"
@@ -81,7 +83,7 @@ def assignment_chart(assignments: Sequence[Tensor]) -> str:
 
 def picture(images: Tensor) -> str:
     """Floats [rows, columns, channels, H, W] in [0, 1], side by side with a white line between them."""
-    tiles = torch.nn.functional.pad(images.expand(-1, -1, 3, -1, -1), (0, 1, 0, 1), value=1)
+    tiles = torch.nn.functional.pad(as_rgb(images), (0, 1, 0, 1), value=1)
     sheet = tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)[:-1, :-1]
     Image.fromarray(sheet.mul(255).round().byte().numpy()).save(content := io.BytesIO(), "png")
     return _address("image/png", content)

@@ -1,6 +1,7 @@
 """A look inside routing, and accuracy under changes of viewpoint."""
 
 import math
+from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
@@ -22,7 +23,7 @@ from capsulate.validation import require
 
 DEAD_BELOW = 0.01
 _PIXELS_PER_BATCH = 8_000  # the reference stores every vote
-_IMAGES_PER_WARP = 1_000
+_PIXELS_PER_WARP = 1_000_000
 
 Routed = RoutedCapsules | VectorClassCapsules
 
@@ -65,10 +66,12 @@ class Robustness:
 class _Recorder:
     """The running sums of one routed layer."""
 
-    def __init__(self, layer: Routed, keep: int) -> None:
+    def __init__(self, keep: int) -> None:
         self.keep, self.iteration = keep, 0
-        self.assignments: list[list[Tensor]] = [[] for _ in range(layer.iterations)]
-        self.entropy, self.weight = [0.0] * layer.iterations, [0.0] * layer.iterations
+        # By step, of which a rule may take more or fewer than its layer has iterations.
+        self.assignments: dict[int, list[Tensor]] = defaultdict(list)
+        self.entropy: dict[int, float] = defaultdict(float)
+        self.weight: dict[int, float] = defaultdict(float)
         self.highest_activation = torch.zeros(())
 
     def note_children(self, children: Capsules | Tensor) -> None:
@@ -76,8 +79,7 @@ class _Recorder:
         self.highest_activation, self.iteration = self.highest_activation.maximum(activations.amax(0).cpu()), 0
 
     def note_assignments(self, assignments: Tensor) -> None:
-        index = min(self.iteration, len(self.assignments) - 1)
-        self.iteration += 1
+        index, self.iteration = self.iteration, self.iteration + 1
         if (missing := self.keep - sum(map(len, self.assignments[index]))) > 0:
             self.assignments[index].append(assignments[:missing].to("cpu", copy=True))
         # Where positions compete, one holds only part of a child, and counts for that part.
@@ -89,8 +91,8 @@ class _Recorder:
     def result(self, name: str) -> LayerInspection:
         return LayerInspection(
             name,
-            tuple(torch.cat(parts) for parts in self.assignments),
-            tuple(entropy / weight for entropy, weight in zip(self.entropy, self.weight, strict=True)),
+            tuple(torch.cat(parts) for parts in self.assignments.values()),
+            tuple(entropy / self.weight[index] for index, entropy in self.entropy.items()),
             (self.highest_activation < DEAD_BELOW).float().mean().item(),
         )
 
@@ -109,7 +111,7 @@ def inspect_routing(
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")
-    recorders = {layer: _Recorder(layer, keep) for layer in layers.values()}
+    recorders = {layer: _Recorder(keep) for layer in layers.values()}
     current = next(iter(recorders.values()))
 
     def enter(layer: Any, inputs: tuple[Any, ...]) -> None:
@@ -151,7 +153,7 @@ def robustness(
 
         def accuracy(**change: Any) -> float:
             predicted = []
-            for batch in chosen.images.split(_IMAGES_PER_WARP):
+            for batch in chosen.images.split(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
                     predicted.append(infer_logits(classifier.model, images, preprocessing).argmax(1))

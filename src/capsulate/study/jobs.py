@@ -2,11 +2,13 @@
 
 import multiprocessing
 import os
+import signal
 import threading
 from collections.abc import Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, ProcessPoolExecutor, wait
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import replace
+from multiprocessing import connection
 from pathlib import Path
 
 import torch
@@ -53,10 +55,11 @@ def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
     if jobs == 1:
         yield from map(Worker().finish, runs, runs.values())
         return
-    others, context = set(multiprocessing.active_children()), multiprocessing.get_context("spawn")
+    context = multiprocessing.get_context("spawn")
+    line, held_open = context.Pipe(duplex=False)
     waiting, free_slots = list(runs.items()), list(range(jobs))
     running: dict[Future[Run], int] = {}
-    with ProcessPoolExecutor(jobs, context, _begin, (threads_per_job(jobs),)) as pool:
+    with line, held_open, ProcessPoolExecutor(jobs, context, _begin, (threads_per_job(jobs), line)) as pool:
         try:
             while waiting or running:
                 while waiting and free_slots:
@@ -72,8 +75,7 @@ def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
             ) from error
         finally:
             if running:
-                for child in set(multiprocessing.active_children()) - others:
-                    child.terminate()  # a run takes this as the signal to save and stop
+                held_open.close()  # not terminate(), which on Windows leaves a run no time to save
 
 
 def _placed(recipe: Recipe, slot: int) -> Recipe:
@@ -82,9 +84,15 @@ def _placed(recipe: Recipe, slot: int) -> Recipe:
     return recipe
 
 
-def _begin(threads: int) -> None:
+def _begin(threads: int, line: connection.Connection) -> None:
     torch.set_num_threads(threads)
+    threading.Thread(target=_stop_when_closed, args=[line], daemon=True).start()
     threading.Thread(target=_die_with_parent, daemon=True).start()
+
+
+def _stop_when_closed(line: connection.Connection) -> None:
+    connection.wait([line])
+    signal.raise_signal(signal.SIGTERM)
 
 
 def _die_with_parent() -> None:

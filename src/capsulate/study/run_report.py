@@ -1,6 +1,9 @@
 """The report of one run. It looks at validation images, and leaves the test split alone."""
 
+import csv
+import io
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -9,6 +12,8 @@ from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import Dataset, Split
+from capsulate.data.loading import load_listed
+from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier, Evaluation
 from capsulate.inference.classifier import infer_logits, read_classifier
@@ -16,10 +21,10 @@ from capsulate.models.vector import VectorModel
 from capsulate.ops import length
 from capsulate.study.charts import Line, assignment_chart, line_chart, picture
 from capsulate.study.diagnostics import inspect_routing, robustness, routed_layers
-from capsulate.study.pages import write_page
+from capsulate.study.pages import REPORT_FILE, write_page
 from capsulate.training.plan import dataset_of
 from capsulate.training.presets import recipe_text
-from capsulate.training.run import Run
+from capsulate.training.run import VALIDATION_FILE, Run, validation_text
 from capsulate.validation import require
 
 _SCORED, _WARPED, _INSPECTED, _MISTAKES, _RECONSTRUCTED = 10_000, 500, 100, 24, 12
@@ -35,8 +40,8 @@ class Mistake(NamedTuple):
     probability: float
 
 
-def write_run_report(run: Run, dataset: Dataset | None = None) -> Path:
-    """Without its model or its data, a run still gets its curves. `dataset` saves loading that again."""
+def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None = None) -> Path:
+    """Without its model or its data, a run keeps its report or gets its curves. `dataset` saves loading that again."""
     recipe, history, curves = run.recipe, run.history, {}
     if accuracies := [(epoch.epoch, epoch.val_accuracy) for epoch in history if epoch.val_accuracy is not None]:
         curves["Validation accuracy by epoch"] = line_chart([Line(accuracies)], "Epoch", "Validation accuracy")
@@ -45,12 +50,15 @@ def write_run_report(run: Run, dataset: Dataset | None = None) -> Path:
     analysis, missing = None, None
     try:
         classifier = read_classifier(run)
-        dataset = dataset or dataset_of(recipe)
-        same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
-        require(same, f"The classes of {recipe.data} have changed since this run.")
+        if data is None:
+            require_in_place(recipe.data)
+        split = _shown_images(run, classifier, dataset or dataset_of(replace(recipe, data=data or recipe.data)))
         with console.silenced():
-            analysis = _analyse(classifier, dataset)
+            analysis = _analyse(classifier, split.at_most(_SCORED), (run.path / VALIDATION_FILE).exists())
     except CapsulateError as error:
+        if dataset is None and (run.path / REPORT_FILE).exists():
+            console.warn(f"The earlier report is kept. {error}")
+            return run.path / REPORT_FILE
         console.warn(f"The report has only the curves. {error}")
         missing = str(error)
     return write_page(
@@ -67,8 +75,19 @@ def write_run_report(run: Run, dataset: Dataset | None = None) -> Path:
     )
 
 
-def _analyse(classifier: Classifier, dataset: Dataset) -> dict[str, Any]:
-    split, model = (dataset.val or dataset.train).at_most(_SCORED), classifier.model
+def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
+    """The run's own validation images. Where the data has changed, a new draw would take some that it trained on."""
+    listed = file.read_bytes() if (file := run.path / VALIDATION_FILE).exists() else b""
+    same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
+    if same and validation_text(dataset) == listed:
+        return dataset.val or dataset.train
+    rows = list(csv.reader(io.StringIO(listed.decode("utf-8-sig", "replace"), newline="")))[1:]
+    require(rows, f"The classes or splits of {dataset.source} have changed since this run.")
+    return load_listed(dataset.source, classifier.preprocessing, classifier.classes, rows)
+
+
+def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str, Any]:
+    model = classifier.model
     logits = infer_logits(model, split.images, classifier.preprocessing)
     evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
     is_vector = isinstance(model, VectorModel)  # whose images cost ten times as much
@@ -76,13 +95,14 @@ def _analyse(classifier: Classifier, dataset: Dataset) -> dict[str, Any]:
     by_axis = {"Rotation, degrees": (0, changes.rotation), "Shift": (0, changes.shift), "Scale": (1, changes.scale)}
     floor = 0.9 * min(accuracy for _, curve in by_axis.values() for accuracy in curve.values())
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
+    layers = routing.layers if routing else ()
     return {
-        "split": "validation" if dataset.val else "training",
+        "split": "validation" if validates else "training",
         "evaluation": evaluation,
         "has_matrix": len(classifier.classes) <= _MOST_CLASSES_IN_A_MATRIX,
         "mistakes": list(_mistakes(classifier, split, (logits / classifier.temperature).softmax(1))),
         "routing": routing,
-        "assignments": [assignment_chart(layer.assignments) for layer in routing.layers] if routing else [],
+        "assignments": {each.name: assignment_chart(each.assignments) for each in layers if each.assignments},
         "warped": changes.images,
         "robustness": {
             axis: line_chart([Line(sorted({same: changes.clean, **curve}.items()))], axis, "Accuracy", floor=floor)

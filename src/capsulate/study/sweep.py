@@ -9,8 +9,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
@@ -19,7 +17,7 @@ from capsulate.options import names_in
 from capsulate.study.grid import runs_of
 from capsulate.study.jobs import finish_all, threads_per_job
 from capsulate.study.table import Outcome, Table
-from capsulate.training.devices import backend_of, thread_count
+from capsulate.training.devices import backend_of, choose_device, thread_count, training_on
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
 from capsulate.training.recipe import Recipe
@@ -69,7 +67,7 @@ def run_sweep(
     runs = {out / name: recipe for name, recipe in runs_of(configurations, seeds).items()}
     if not (out / SWEEP_FILE).exists():
         require_unused(out)
-    dataset = dataset_of(base)
+    dataset = dataset_of(base, to_train=True)
     require(dataset.val is not None, "A sweep compares on validation images, and there are none. Set --val-fraction.")
     description = _describe(out, base, dataset, threshold)
     pending = {folder: recipe for folder, recipe in runs.items() if not (folder / METRICS_FILE).exists()}
@@ -114,9 +112,9 @@ def _describe(out: Path, base: Recipe, dataset: Dataset, threshold: float | None
 def _seconds_of(plan: Plan) -> float:
     """A whole run's, from a few timed steps."""
     assert plan.recipe.epochs and plan.dataset.val
-    with backend_of(plan.recipe), torch.random.fork_rng(devices=[]), torch.enable_grad():
+    with backend_of(plan.recipe), training_on(choose_device(plan.recipe)):
         trainer, times = Trainer(plan, Peers()), []
-        trainer.model.train()
+        trainer.begin_epoch()
         for step in range(_TIMED_STEPS):
             started = time.monotonic()
             trainer.learn(trainer.batches(0)[0], step, 0.0).item()

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 
 import torch
 
-from capsulate.ops import Backend, backend_for, use_backend
+from capsulate.ops import Backend, backend_for, exact_float32, use_backend
 from capsulate.training.recipe import Recipe
 from capsulate.validation import require
 
@@ -42,6 +42,20 @@ def choose_device(recipe: Recipe) -> torch.device:
 def routing_backend(recipe: Recipe, device: torch.device) -> Backend:
     with backend_of(recipe):
         return backend_for(device, torch.float32, **recipe.options().capsule_sizes())
+
+
+@contextmanager
+def training_on(device: torch.device) -> Iterator[None]:
+    """With gradients and true float32, and without a trace in the caller's random numbers."""
+    others, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
+    with torch.random.fork_rng(others, device_type=kind), torch.enable_grad(), exact_float32(device):
+        yield
+
+
+def seed_generators(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        torch.get_device_module(device).manual_seed(seed)
 
 
 @contextmanager

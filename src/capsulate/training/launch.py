@@ -1,6 +1,5 @@
 """Starting a run, and going on with one."""
 
-import shlex
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -9,14 +8,19 @@ import torch
 
 from capsulate import console
 from capsulate.data import Dataset
+from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
-from capsulate.files import csv_text, locked, write_atomically
-from capsulate.training.devices import backend_of, routing_backend, thread_count
+from capsulate.files import locked, write_atomically
+from capsulate.options import names_in
+from capsulate.training.devices import backend_of, routing_backend, thread_count, training_on
 from capsulate.training.loop import Loop
+from capsulate.training.modes import has_statistics, norms_of
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, make_plan
 from capsulate.training.presets import recipe_text
-from capsulate.training.run import RECIPE_FILE, STATE_FILE, VALIDATION_FILE, Run, create_run
+from capsulate.training.recipe import Recipe
+from capsulate.training.run import RECIPE_FILE, STATE_FILE, VALIDATION_FILE, Run, create_run, validation_text
+from capsulate.training.spelling import read_settings
 from capsulate.training.state import Progress, State
 from capsulate.training.trainer import Trainer
 from capsulate.validation import require
@@ -29,15 +33,15 @@ def start(plan: Plan, out: Path | None, peers: Peers) -> Run:
     dataset = plan.dataset
     with backend_of(plan.recipe), ExitStack() as held:
         trainer = Trainer(plan, peers)
-        state = State(Progress(dataset.fingerprint(), torch.get_num_threads()), plan.model.state_dict())
+        progress = Progress(dataset.fingerprint(), torch.get_num_threads(), recipe=plan.recipe.given())
+        progress.pretrained_norms = [name for name, norm in norms_of(plan.model).items() if has_statistics(norm)]
+        state = State(progress, plan.model.state_dict())
         same = peers.from_leader(lambda: state.progress.fingerprint) == state.progress.fingerprint
         require(same, "The processes have read different data. Give every machine the same copy.")
 
         def fill(folder: Path) -> None:
             if dataset.val is not None:
-                labels = (dataset.classes[label] for label in dataset.val.labels.tolist())
-                rows = [("image", "class"), *zip(dataset.val.names, labels, strict=True)]
-                write_atomically(folder / VALIDATION_FILE, csv_text(rows))
+                write_atomically(folder / VALIDATION_FILE, validation_text(dataset))
             state.write(folder / STATE_FILE)
             write_atomically(folder / RECIPE_FILE, recipe_text(plan.recipe))
 
@@ -66,19 +70,47 @@ def resume(
             held.enter_context(locked(folder))
             return None if Run(folder).finished else State.read(folder / STATE_FILE)
 
-        recipe = peers.from_leader(lambda: Run(folder).recipe)
+        stored = peers.from_leader(lambda: Run(folder).recipe)
         if (state := peers.from_leader(reopen)) is None:
             return None
-        recipe = replace(recipe, device=device or recipe.device, data=data or recipe.data)
+        _require_unedited(folder, stored, state.progress)
+        recipe = replace(stored, device=device or stored.device, data=data or stored.data)
+        if dataset is None and data is None:
+            require_in_place(recipe.data)
         plan = make_plan(recipe, dataset=dataset)
         require(
             plan.dataset.fingerprint() == state.progress.fingerprint,
             f"The images or labels of {recipe.data} have changed since this run began. "
-            f"Put them back, or train on the new data with `--from {shlex.quote(str(folder))}`.",
+            f"Put them back, or train on the new data with `--from {console.quoted(folder)}`.",
         )
+        if plan.dataset.source != stored.data:
+            moved = recipe_text(replace(stored, data=plan.dataset.source))
+            peers.from_leader(lambda: write_atomically(folder / RECIPE_FILE, moved))
         with backend_of(recipe), thread_count(state.progress.threads):
-            _train(folder, Trainer(plan, peers), state)
+            trainer = Trainer(plan, peers)
+            # For format 1, whose state does not hold the recipe.
+            fits = recipe.minutes or state.progress.step // trainer.steps_per_epoch == len(state.progress.history)
+            require(fits, f"The run began with another batch_size. Undo that edit of {folder / RECIPE_FILE}.")
+            state.progress.recipe = stored.given()
+            _train(folder, trainer, state)
     return plan.dataset
+
+
+def _require_unedited(folder: Path, recipe: Recipe, progress: Progress) -> None:
+    """Only the place of the data and the machine may change under a run."""
+    now, file = recipe.given(), folder / RECIPE_FILE
+    began = now if progress.recipe is None else Recipe.of(read_settings(progress.recipe)).given()
+    changes = [
+        f"{key} was {began.get(key, 'unset')} and is {now.get(key, 'unset')}"
+        for key in began | now
+        if began.get(key) != now.get(key) and key not in ("data", *names_in("Machine"))
+    ]
+    require(
+        not changes,
+        f"{file} has changed since the run began: {'; '.join(changes)}. "
+        f"Undo that, or train with other settings `--from {console.quoted(folder)}`.",
+    )
+    require(recipe.epochs and recipe.batch_size, f"{file} has lost its epochs or batch_size. Restore it.")
 
 
 def check_divergence(run: Run) -> None:
@@ -101,8 +133,8 @@ def _train(folder: Path, trainer: Trainer, state: State) -> None:
     console.notify(f"{name}: {trainer.model.parameter_count():,} parameters on {trainer.device}{routing}")
     console.notify(f"Writing {folder}" + (f", from step {state.progress.step:,}" if state.progress.step else ""))
     try:
-        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+        with training_on(trainer.device):
             Loop(folder, trainer, state).run()
     except KeyboardInterrupt:
-        console.notify(f"Stopped, and saved. Go on with: capsulate resume {shlex.quote(str(folder))}")
+        console.notify(f"Stopped, and saved. Go on with: capsulate resume {console.quoted(folder)}")
         raise

@@ -16,9 +16,9 @@ from capsulate.inference.metrics import fit_temperature
 from capsulate.inference.model_file import MODEL_FILE
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
-from capsulate.training.run import METRICS_FILE, STATE_FILE, write_history
+from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
-from capsulate.training.state import FORMAT, Epoch, State
+from capsulate.training.state import Epoch, State
 from capsulate.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 60
@@ -39,6 +39,8 @@ class Loop:
     def run(self) -> None:
         """Train from wherever the state stands, and write metrics.json last."""
         self.trainer.restore(self.state)
+        if self.recipe.compile:
+            self.trainer.compile_now()
         stopped = None
         with deferred_interrupts() as interrupt:
             try:
@@ -70,7 +72,7 @@ class Loop:
         peak = self.recipe.learning_rate * plateau_factor(self.recipe, progress.accuracies)
         between_checks = 1 if trainer.device.type == "cpu" and self.peers.size == 1 else _STEPS_BETWEEN_CHECKS
         batches, steps = trainer.batches(epoch), self._planned_steps()
-        trainer.model.train()
+        trainer.begin_epoch()
         whole = math.ceil(60 * self.recipe.minutes) if self.recipe.minutes else trainer.steps
         with console.progress(self._title(epoch + 1), whole, self._position()) as advance:
             while done < len(batches) and progress.step < steps:
@@ -164,7 +166,7 @@ class Loop:
         if seen := validation or test or self._evaluate(self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)):
             _warn_of_collapse(seen)
         return {
-            "format": FORMAT,
+            "format": METRICS_FORMAT,
             "val_accuracy": validation and validation.accuracy,
             "val_balanced_accuracy": validation and validation.balanced_accuracy,
             "test_accuracy": test and test.accuracy,

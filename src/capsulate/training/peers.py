@@ -1,6 +1,8 @@
 """The processes that `torchrun` starts. Alone, a process is its own leader, and every exchange is nothing."""
 
 import os
+import time
+import uuid
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -49,6 +51,10 @@ class Peers:
             dist.all_reduce(tensor)
         return tensor
 
+    def restarted(self) -> bool:
+        """Only a machine that lost a worker counts the restart."""
+        return bool(self.total(torch.tensor(restarts())))
+
     def share(self, tensor: Tensor) -> Tensor:
         """This process's rows. Each row goes to exactly one process, and none is padded."""
         return tensor[self.rank :: self.size]
@@ -79,8 +85,7 @@ def joined() -> Iterator[Peers]:
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = next(rendezvous("env://"))
-        # After a restart the store still holds the addresses of the dead processes.
-        store = dist.PrefixStore(f"capsulate/{restarts()}", store)  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_new_prefix(store, rank, size), store)  # type: ignore[attr-defined]
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
@@ -90,6 +95,21 @@ def joined() -> Iterator[Peers]:
     finally:
         if ours:
             dist.destroy_process_group()
+
+
+def _new_prefix(store: Any, rank: int, size: int) -> str:
+    """One that all peers share, and no earlier start had: the store still holds the dead processes' addresses."""
+    own = f"capsulate/{uuid.uuid4().hex}"
+    if rank:
+        store.set(f"capsulate/asking/{rank}", own)
+        prefix: str = store.get(own).decode()
+        store.set(f"{prefix}/heard/{rank}", "")
+        return prefix
+    for other in range(1, size):
+        while not store.check([f"{own}/heard/{other}"]):  # the question may still be that of a dead process
+            store.set(store.get(f"capsulate/asking/{other}").decode(), own)
+            time.sleep(0.01)
+    return own
 
 
 def process_count() -> int:

@@ -9,14 +9,16 @@ from typing import Any
 
 import torch
 
-from capsulate.data import Dataset, load_dataset
+from capsulate.data import Dataset, Preprocessing, load_dataset
+from capsulate.data.catalog import Part
 from capsulate.inference import Classifier
 from capsulate.inference.classifier import read_classifier
 from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
-from capsulate.training.budget import require_room_for_weights
-from capsulate.training.devices import choose_device
-from capsulate.training.presets import compose, read_recipe, settings_of
+from capsulate.training.budget import require_room_for_step, require_room_for_weights
+from capsulate.training.devices import backend_of, choose_device
+from capsulate.training.peers import process_count
+from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
 from capsulate.training.recipe import MOST_EPOCHS, Recipe
 from capsulate.training.spelling import read_settings
 from capsulate.validation import require
@@ -24,7 +26,8 @@ from capsulate.validation import require
 _SMALL_DATA = 5_000
 _IMAGES_TO_SEE = 25_000
 _AUTOMATIC_EPOCHS = 4, 100
-_IMAGES_FOR_STATISTICS = 2_000
+_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS = 2_000, 2**25
+_PIXELS_WORTH_A_CHECK = 256**2
 _PARTS_OF_THE_CLASSES = "head.", "decoder."
 
 
@@ -53,31 +56,49 @@ def start_of(recipe: Recipe) -> Classifier | None:
     return None if recipe.start_from is None else read_classifier(recipe.start_from)
 
 
-def dataset_of(recipe: Recipe) -> Dataset:
+def dataset_of(recipe: Recipe, *, to_train: bool = False) -> Dataset:
     least = recipe.options().smallest_side()
     if recipe.size and 0 < min(recipe.size) < least:
         raise too_small(recipe.size, least)
-    return load_dataset(recipe.data, recipe, least)
+
+    def admit(preprocessing: Preprocessing, train: Part) -> None:
+        # The trainer checks again, so data that is read in a moment is spared building the model twice.
+        if to_train and preprocessing.height * preprocessing.width > _PIXELS_WORTH_A_CHECK:
+            model = _build(recipe, preprocessing, max(2, len(set(train.labels)))).to(choose_device(recipe))
+            with backend_of(recipe):
+                require_room_for_step(
+                    model, math.ceil(min(_batch_size(recipe, len(train)), len(train)) / process_count())
+                )
+
+    return load_dataset(recipe.data, recipe, least, admit)
+
+
+def _build(recipe: Recipe, preprocessing: Preprocessing, classes: int) -> Model:
+    def build() -> Model:
+        return create_model(recipe.model, preprocessing.input_shape, classes, **recipe.architecture)
+
+    require_room_for_weights(build)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(recipe.seed)
+        return build()
+
+
+def _batch_size(recipe: Recipe, images: int) -> int:
+    return recipe.batch_size or (32 if images < _SMALL_DATA else 64)
 
 
 def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset | None = None) -> Plan:
     """`dataset` saves loading the recipe's data again."""
     choose_device(recipe)  # which refuses a bad one before the data is read
-    dataset = dataset or dataset_of(recipe)
+    dataset = dataset or dataset_of(recipe, to_train=True)
     require(
         dataset.val is not None or not (recipe.plateau or recipe.patience),
         "plateau and patience watch validation accuracy, and there is no validation split. Set them to 0.",
     )
     preprocessing, images = dataset.preprocessing, dataset.train.images
-
-    def build() -> Model:
-        return create_model(recipe.model, preprocessing.input_shape, len(dataset.classes), **recipe.architecture)
-
-    require_room_for_weights(build)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(recipe.seed)
-        model = build()
-    model.standardize.fit(preprocessing.to_input(images[:: len(images) // _IMAGES_FOR_STATISTICS + 1]))
+    model = _build(recipe, preprocessing, len(dataset.classes))
+    sampled = min(_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // images[0].numel() + 1)
+    model.standardize.fit(preprocessing.to_input(images[:: len(images) // sampled + 1]))
     if start is not None:
         _transfer(start, model, dataset.classes)
 
@@ -88,8 +109,9 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
         data=dataset.source,
         **preprocessing.as_options(),
         epochs=recipe.epochs or min(max(math.ceil(_IMAGES_TO_SEE / len(images)), fewest), most),
-        batch_size=recipe.batch_size or (32 if len(images) < _SMALL_DATA else 64),
+        batch_size=_batch_size(recipe, len(images)),
     )
+    require_storable(settled)
     return Plan(settled, dataset, model)
 
 

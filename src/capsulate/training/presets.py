@@ -49,6 +49,12 @@ def recipe_text(recipe: Recipe) -> str:
     return tomli_w.dumps(recipe.given())
 
 
+def require_storable(recipe: Recipe) -> None:
+    for key, value in recipe.given().items():
+        if isinstance(value, str) and value.encode(errors="replace").decode() != value:
+            raise CapsulateError(f"{key} is {value}, which is not UTF-8, so the run could not store it. Rename it.")
+
+
 def settings_of(classifier: Classifier) -> Settings:
     """What a fine-tuning run takes over from its model."""
     return {"model": classifier.model.name, **classifier.model.options.given(), **classifier.preprocessing.as_options()}

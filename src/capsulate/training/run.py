@@ -9,16 +9,20 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from capsulate import console
+from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE
 from capsulate.training.presets import read_recipe
 from capsulate.training.recipe import Recipe
-from capsulate.training.state import FORMAT, Epoch
+from capsulate.training.state import Epoch
 from capsulate.validation import require
 
 RECIPE_FILE, STATE_FILE = "recipe.toml", "state.safetensors"
 HISTORY_FILE, METRICS_FILE, VALIDATION_FILE = "history.csv", "metrics.json", "validation.csv"
+_SPARE_HISTORY_FILE = "history-latest.csv"
+METRICS_FORMAT = 1
 RUNS = Path("runs")
 
 
@@ -51,11 +55,12 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         require(self.finished, f"{self.path} has not finished. Go on with `capsulate resume`.")
-        return read_json(self.path / METRICS_FILE, FORMAT)
+        return read_json(self.path / METRICS_FILE, METRICS_FORMAT)
 
     @property
     def history(self) -> list[Epoch]:
-        if not (path := self.path / HISTORY_FILE).exists():
+        path = spare if (spare := self.path / _SPARE_HISTORY_FILE).exists() else self.path / HISTORY_FILE
+        if not path.exists():
             return []
         try:
             return [
@@ -73,7 +78,27 @@ class Run:
 
 
 def write_history(folder: Path, history: list[Epoch]) -> None:
-    write_atomically(folder / HISTORY_FILE, csv_text([Epoch._fields, *history]))
+    text, spare = csv_text([Epoch._fields, *history]), folder / _SPARE_HISTORY_FILE
+    try:
+        write_atomically(folder / HISTORY_FILE, text)
+    except CapsulateError as error:
+        if not isinstance(error.__cause__, PermissionError):  # as on Windows, while a spreadsheet has it open
+            raise
+        if not spare.exists():
+            console.warn(f"Another program holds {folder / HISTORY_FILE}. Until it lets go, see {spare.name}.")
+        write_atomically(spare, text)
+    else:
+        spare.unlink(missing_ok=True)
+
+
+def validation_text(dataset: Dataset) -> bytes:
+    """What validation.csv holds, which is nothing without a validation split."""
+    if dataset.val is None:
+        return b""
+    labels = (dataset.classes[label] for label in dataset.val.labels.tolist())
+    return csv_text([("image", "class"), *zip(dataset.val.names, labels, strict=True)]).encode(
+        errors="backslashreplace"
+    )
 
 
 def require_unused(folder: Path) -> None:

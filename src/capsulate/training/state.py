@@ -2,14 +2,14 @@
 
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import NamedTuple, Self
+from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 
-FORMAT = 1
+FORMAT = 2
 _PARTS = "weights", "best", "optimizer"
 
 
@@ -35,6 +35,9 @@ class Progress:
     history: list[Epoch] = field(default_factory=list)
     chosen_epoch: int = 0
     temperature: float = 1.0
+    # Format 1 lacks these two.
+    recipe: dict[str, Any] | None = None  # as the run began
+    pretrained_norms: list[str] = field(default_factory=list)  # the BatchNorms that began with statistics
 
     @property
     def accuracies(self) -> list[float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,8 +13,9 @@ from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import infer_logits
 from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
-from capsulate.training.devices import choose_device
-from capsulate.training.optimizers import optimizers_for, set_rate
+from capsulate.training.devices import choose_device, seed_generators
+from capsulate.training.modes import frozen_modules, norms_of
+from capsulate.training.optimizers import Muon, optimizers_for, set_rate
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan
 from capsulate.training.state import State
@@ -53,8 +55,9 @@ class Trainer:
         self.generator = torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizers = optimizers_for(recipe, self.model)
-        norms = (each for each in self.model.modules() if isinstance(each, nn.modules.batchnorm._BatchNorm))
-        self.momenta = {norm: norm.momentum for norm in norms if norm.momentum and not recipe.compile}
+        self.momenta: dict[Any, float] = {}  # of the BatchNorms that began without statistics
+        rests = not recipe.trunk_rate_factor and (recipe.start_from or recipe.trunk == "backbone")
+        self.frozen = frozen_modules(self.model, self.model.trunk_parameters() if rests else ())
         self.loss: Callable[..., Tensor] = peers.synchronized(Loss(self.model))
         if recipe.compile:
             self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.images.is_cuda else None)
@@ -71,24 +74,42 @@ class Trainer:
             order = torch.randperm(len(labels), generator=generator)
         return order.to(self.device).tensor_split(self.steps_per_epoch)
 
+    def begin_epoch(self) -> None:
+        self.model.train()
+        for module in self.frozen:
+            module.eval()
+
+    def compile_now(self) -> None:
+        """A pass for each size of batch that changes nothing, so that compiling does not count as training."""
+        self.begin_epoch()
+        buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
+        for batch in {len(batch): batch for batch in self.batches(0)}.values():
+            self._differentiate(batch, 0)
+        for buffer, before in buffers:
+            buffer.copy_(before)
+
     def learn(self, batch: Tensor, step: int, rate: float) -> Tensor:
         """One update. Returns the summed loss of this process's share of the batch."""
-        self.generator.manual_seed(self._seed(_AUGMENTATION, step))
-        torch.default_generator.manual_seed(self._seed(_DROPOUT, step, self.peers.rank))
-        images = self.plan.recipe.augment(self.images[batch], self.plan.dataset.preprocessing, self.generator)
-        images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.
             norm.momentum = max(momentum, 1 / (step + 1))
+        loss = self._differentiate(batch, step)
+        for optimizer in self.optimizers:
+            set_rate(optimizer, rate)
+            optimizer.step()
+        return loss
+
+    def _differentiate(self, batch: Tensor, step: int) -> Tensor:
+        self.generator.manual_seed(self._seed(_AUGMENTATION, step))
+        seed_generators(self.device, self._seed(_DROPOUT, step, self.peers.rank))
+        images = self.plan.recipe.augment(self.images[batch], self.plan.dataset.preprocessing, self.generator)
+        images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-            set_rate(optimizer, rate)
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.recipe.precision == "bfloat16"):
             loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
         # Gradients are averaged over processes, whose shares may differ in size.
         (loss * (self.peers.size / len(batch))).backward()
-        for optimizer in self.optimizers:
-            optimizer.step()
         return loss.detach().float()
 
     def logits(self, split: Split) -> Tensor:
@@ -113,14 +134,20 @@ class Trainer:
         state.weights, state.optimizer = self.model.state_dict(), self._moments()
 
     def restore(self, state: State) -> None:
+        norms = (norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms)
+        self.momenta = {norm: norm.momentum for norm in norms if norm.momentum and not self.plan.recipe.compile}
         owners = {weight: each for each in self.optimizers for group in each.param_groups for weight in group["params"]}
         try:
             self.model.load_state_dict(state.weights)
             for key, tensor in state.optimizer.items():
                 moment, _, name = key.partition("/")
                 parameter = self.parameters[name]
+                if isinstance(owners[parameter], Muon) != (moment == "momentum"):
+                    raise KeyError("optimizer")
                 # The fused optimiser reads moments in the memory order of their parameter.
                 like = torch.empty_like(parameter) if tensor.ndim else parameter.new_empty((), dtype=tensor.dtype)
                 owners[parameter].state[parameter][moment] = like.copy_(tensor)
         except (KeyError, RuntimeError) as error:
-            raise CapsulateError("The run's state does not fit its recipe. Undo any edit of recipe.toml.") from error
+            raise CapsulateError(
+                "The run's state has another architecture or optimizer. Undo any edit of recipe.toml."
+            ) from error

@@ -1,6 +1,7 @@
 """Fetching and unpacking the files of a named dataset, so that a failure leaves nothing half done."""
 
 import logging
+import shutil
 import tarfile
 import tempfile
 import zipfile
@@ -15,17 +16,17 @@ from capsulate.data.paths import images_under
 from capsulate.data.readers.published import find_file
 from capsulate.errors import CapsulateError
 
-_TIMEOUT_SECONDS = 20
+_TIMEOUT_SECONDS, _RETRIES = 20, 2
 
 
 @dataclass(frozen=True)
 class Download:
     url: str
-    md5: str | None = None
+    checksum: str
     contents: tuple[str, ...] = ()
     """What an archive unpacks to."""
     images: int | None = None
-    """How many images an archive holds, which stands in for a checksum where none is published."""
+    """How many images an archive holds, which also checks one that a user has put in place."""
 
     @property
     def name(self) -> str:
@@ -87,8 +88,8 @@ def _fetch(download: Download, folder: Path) -> None:
     with ExitStack() as stack:
         meter = _Meter(download.name, stack)
         downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
-        checksum = download.md5 and f"md5:{download.md5}"
-        pooch.retrieve(download.url, checksum, download.name, folder, downloader=downloader)
+        registry, urls = {download.name: download.checksum}, {download.name: download.url}
+        pooch.Pooch(folder, "", registry, urls, retry_if_failed=_RETRIES).fetch(download.name, downloader=downloader)
 
 
 def _unpack(download: Download, folder: Path) -> None:
@@ -100,8 +101,7 @@ def _unpack(download: Download, folder: Path) -> None:
                 with zipfile.ZipFile(archive) as zipped:
                     zipped.extractall(scratch)
             else:
-                with tarfile.open(archive) as tarred:
-                    tarred.extractall(scratch, filter="data")
+                _untar(archive, download.contents, scratch)
             if not download.is_in(scratch):
                 raise ValueError(f"it lacks {' or '.join(download.contents)}")
             if download.images not in (None, found := len(list(images_under(scratch)))):
@@ -113,3 +113,14 @@ def _unpack(download: Download, folder: Path) -> None:
         raise CapsulateError(
             f"Cannot unpack {archive}: {error}. Make room if the disk is full, or else delete it to download it again."
         ) from error
+
+
+def _untar(archive: Path, wanted: Sequence[str], folder: Path) -> None:
+    """Only the plain files that are wanted, since `extractall` has no safe filter before Python 3.11.4."""
+    with tarfile.open(archive) as tarred:
+        for member in tarred:
+            name = member.name.removeprefix("./")
+            if name in wanted and member.isfile() and (content := tarred.extractfile(member)):
+                (folder / name).parent.mkdir(exist_ok=True)
+                with (folder / name).open("wb") as file:
+                    shutil.copyfileobj(content, file)

@@ -32,7 +32,7 @@ class NamedDataset:
 
 def _idx_downloads(address: str, *checksums: str) -> tuple[Download, ...]:
     names = IDX_FILES["train"] + IDX_FILES["test"]
-    return tuple(Download(address + name, md5) for name, md5 in zip(names, checksums, strict=True))
+    return tuple(Download(address + name, f"md5:{md5}") for name, md5 in zip(names, checksums, strict=True))
 
 
 def _read_belgium(folder: Path) -> Catalog:
@@ -75,7 +75,7 @@ NAMED = {
         (
             Download(
                 "https://www.cs.toronto.edu/~kriz/cifar-10-binary.tar.gz",
-                "c32a1d4ab5d03f1284b67883e8d87530",
+                "md5:c32a1d4ab5d03f1284b67883e8d87530",
                 tuple(f"{CIFAR_FOLDER}/{name}" for names in CIFAR_FILES.values() for name in names),
             ),
         ),
@@ -83,8 +83,11 @@ NAMED = {
     "belgium-tsc": NamedDataset(
         _read_belgium,
         tuple(
-            Download(f"https://btsd.ethz.ch/shareddata/BelgiumTSC/BelgiumTSC_{part}.zip", None, (part,), images)
-            for part, images in (("Training", 4575), ("Testing", 2520))
+            Download(f"https://btsd.ethz.ch/shareddata/BelgiumTSC/BelgiumTSC_{part}.zip", sha256, (part,), images)
+            for part, images, sha256 in (
+                ("Training", 4575, "e5f6a33c18716917d69989488b9f6af573821a7126ca1390af7e75403af1ee61"),
+                ("Testing", 2520, "1811447452f02ede83c0237f2852fa8bd278f39e40ddcb1ba01c2ed212e735fa"),
+            )
         ),
     ),
     "yale-b": NamedDataset(_read_yale),

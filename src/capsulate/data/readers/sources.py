@@ -32,6 +32,12 @@ def locate(source: str | Path) -> str:
     raise CapsulateError(f"There is no file, folder or dataset {path!r}. {_KINDS}")
 
 
+def require_in_place(location: str) -> None:
+    """For what `locate` gave when a run began."""
+    if location not in NAMED and not os.path.exists(location):  # noqa: PTH110
+        raise CapsulateError(f"The run's data is no longer at {location}. Give its new place with --data.")
+
+
 def short_name(location: str) -> str:
     path = Path(location)
     return re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name)[:40].strip("-") or "data"

@@ -37,7 +37,8 @@ VARIANTS: dict[str, Routing] = {
 
 def register_variant(name: str, routing: Routing) -> None:
     """Let `variant=name` mean this rule, in this process. Register it again before loading such a model."""
-    require(VARIANTS.get(name.lower(), routing) == routing, f"There is already a variant {name!r}. Choose a new name.")
+    known = VARIANTS.get(name.lower(), routing)
+    require(known is routing or known == routing, f"There is already a variant {name!r}. Choose a new name.")
     VARIANTS[name.lower()] = routing
 
 

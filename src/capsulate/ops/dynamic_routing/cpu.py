@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from capsulate.ops.backend import CHILD_SIZE
 from capsulate.ops.dynamic_routing import cpu_kernels
 from capsulate.ops.simd.packs import LANES
 from capsulate.ops.threads import flat, launch, share_count
@@ -42,3 +43,10 @@ def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Ten
     arguments = *_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)), flat(*gradients, of_agreed)
     launch(cpu_kernels.backward, len(of_agreed), len(weight), *arguments)
     return gradients if agreed is None else [*gradients, _sum_from_lanes(of_agreed, len(poses))]
+
+
+def warm_up(also_backward: bool) -> None:
+    weight = torch.ones(1, 1, 1, CHILD_SIZE, dtype=torch.float32)
+    total = forward(weight[0], weight, None)
+    if also_backward:
+        backward(weight[0], weight, None, total)

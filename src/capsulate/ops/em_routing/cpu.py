@@ -69,3 +69,12 @@ def backward(
     gaussians = flat(of_parents[2], *of_parents[:2]) if parents else _UNUSED
     launch(cpu_kernels.backward, len(of_weight), len(poses), *arguments, flat(*of_children, of_weight), gaussians)
     return [*of_children, of_weight.sum(0), *of_parents]
+
+
+def warm_up(also_backward: bool) -> None:
+    poses, activations, weight = (
+        torch.ones(1, 1, *shape, dtype=torch.float32) for shape in ((1, 1, 16), (1, 1), (4, 4))
+    )
+    moments = forward(poses, activations, weight, Window(), None, False)
+    if also_backward:
+        backward(poses, activations, weight, Window(), None, False, moments, moments)

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import kernels
+from capsulate.ops.backend import is_transformed, kernels
 from capsulate.ops.checks import kernel_input
+from capsulate.ops.em_routing.reference import StoredVotes
 from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window, parent_shape
 
 
@@ -27,6 +28,9 @@ class FusedVotes(Votes):
         self.backend = backend
 
     def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
+        if is_transformed([self.poses, self.activations, self.weight, *(parents or ())]):
+            stored = StoredVotes(self.poses, self.activations, self.weight, self.window)
+            return stored.step(parents, across_positions=across_positions)
         activations = self.activations
         across_positions = across_positions and self.window.size > self.window.stride
         if across_positions and parents is None:
@@ -45,7 +49,7 @@ class FusedVotes(Votes):
 
 def _recorded(tensors: list[Tensor]) -> bool:
     """Whether autograd, a compiler or a tracer has to see a call on these tensors."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch._C._is_tracing():
+    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
         return True
     return type(tensors[0]) is not Tensor or torch.overrides.has_torch_function(tensors)
 

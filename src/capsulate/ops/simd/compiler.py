@@ -1,6 +1,7 @@
 """How kernels are compiled: once per machine, with a notice, and cached between processes."""
 
 import hashlib
+from contextlib import suppress
 from pathlib import Path
 from types import FunctionType
 
@@ -29,6 +30,11 @@ def _enter(counter, shares, items, parallel, threads, arguments):
     return run(counter, shares, items, parallel, threads, arguments)  # noqa: F821
 
 
+def source_digest(operator_folder):
+    sources = [*Path(__file__).parent.glob("*.py"), *operator_folder.glob("*.py")]
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]
+
+
 def kernel(description):
     """Compile function(share, start, stop, *arguments) for `threads.launch`."""
 
@@ -37,10 +43,10 @@ def kernel(description):
         run = on_team(njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
         entry = FunctionType(_enter.__code__, {"__name__": __name__, "run": run})
         # That cache watches only this file, but is filed under the function's name: put the other sources there.
-        sources = [*Path(__file__).parent.glob("*.py"), *Path(function.__code__.co_filename).parent.glob("cpu_*.py")]
-        digest = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources)))
-        entry.__qualname__ = f"{function.__name__}_{digest.hexdigest()[:12]}"
-        compiled = njit(nogil=True, no_cfunc_wrapper=True, cache=True)(entry)
+        entry.__qualname__ = f"{function.__name__}_{source_digest(Path(function.__code__.co_filename).parent)}"
+        compiled = njit(nogil=True, no_cfunc_wrapper=True)(entry)
+        with suppress(RuntimeError):  # no folder for the cache can be written, so each process compiles
+            compiled.enable_caching()
         event.register("numba:compile", _Announcer(compiled, description))
         return compiled
 
