@@ -26,7 +26,7 @@ def train(
     *,
     recipe: Place | None = None,
     out: Place | None = None,
-    backbone: nn.Module | None = None,
+    backbone: nn.Module | Place | None = None,
     report: bool = True,
     **settings: Any,
 ) -> Run:
@@ -36,7 +36,8 @@ def train(
         data: A dataset's name, a folder, a CSV file or an .npz file. By default the recipe's, or the bundled sample.
         recipe: A shipped recipe's name, or a TOML file.
         out: A new or empty folder. By default runs/<n>-<name>.
-        backbone: For `matrix` and `cnn`, a module from images to features [N, channels, H, W], to be the trunk.
+        backbone: "auto", "none", or a pretrained network's name or folder. Or, for `matrix` and `cnn`, a module from
+            images to features [N, channels, H, W], to be the trunk.
         report: Whether to write report.html.
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
@@ -94,18 +95,21 @@ def sweep(
     """Train every schedule under every variant and seed. Called again, it goes on, or adds the runs that are new.
 
     Args:
-        iterations: Schedules, such as ["212", (2, 2, 2)].
+        iterations: Schedules, such as ["212", (2, 2, 2)]. By default the model's own.
         max_iterations: Also every schedule with at most this many iterations in a layer.
         threshold: The validation accuracy to which epochs and time are counted. By default near the best.
         jobs: How many runs share the cores or GPUs at once.
-        controls: Whether to add the `cnn` model, and the schedule without routing.
+        controls: Whether to add the schedule without routing, and `cnn` or, on a backbone, the two other heads.
         settings: As for `train`. `seed` is the first seed.
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
-    schedules = [iterations] if isinstance(iterations, str | int) else iterations
-    base, _ = choose_recipe(recipe, {"data": data, **settings})
+    schedules = [iterations] if isinstance(iterations, str | int) else list(iterations)
     up_to = conform("max_iterations", max_iterations, int | None)
-    names = [variants] if isinstance(variants, str) else variants
+    names = [variants] if isinstance(variants, str) else list(variants)
+    later = {"iterations": next(iter(schedules), None), "variant": next(iter(names), "normalized" if up_to else None)}
+    # A sweep of format 1 began before the data had a say in the defaults.
+    by_data = not (Path(out) / SWEEP_FILE).exists() or Sweep(Path(out)).description["format"] > 1
+    base, _ = choose_recipe(recipe, {"data": data, **settings}, by_data=by_data, also_asked=later)
     finished = run_sweep(
         Path(out),
         base,

@@ -1,11 +1,13 @@
 import csv
+import io
 import json
 import shutil
+import subprocess
 from pathlib import Path
 
 import pytest
 from PIL import Image
-from toys import QUICK, as_flags, python, write_photos
+from toys import COMMAND, QUICK, SMALL, as_flags, python, write_photos
 
 import capsulate
 
@@ -150,3 +152,37 @@ def test_benchmark(command):
     small = "--model", "matrix", "--batch-size", 2, "--size", 13, "--iterations", 222, "--repeats", 1, "--no-compile"
     assert "reference" in command("benchmark", *small).out
     assert "prediction, 2 of 13×13" in command("benchmark", *small, "--predict", "--color", "RGB").out
+
+
+def test_no_name_splits_a_row_or_turns_the_text_round(command, trained, photos):
+    names = "a\r=1+1.png", "b\u202egnp.png", "c\n=2.png"
+    for name in names:
+        shutil.copy(photos / "test/cat/0.png", name)
+    rows = csv.DictReader(io.StringIO(command("predict", trained.path, *names, "--csv").out, newline=""))
+    assert tuple(row["path"] for row in rows) == names
+    assert command("predict", trained.path, *names).out.isascii()
+
+
+@pytest.mark.parametrize(
+    ("flags", "spare"),
+    [
+        ("--spare-class", True),
+        ("--spare-class true", True),
+        ("--spare-class False", False),
+        ("--spare-class=true", True),
+    ],
+)
+def test_spare_class_is_a_switch_that_may_take_a_value(command, photos, flags, spare):
+    small = as_flags(SMALL["capsnet"] | {"model": "capsnet", "epochs": 1, "decoder": "none", "out": "run"})
+    assert command("train", photos, "--no-report", *flags.split(), *small).status == 0
+    assert capsulate.Run("run").recipe.spare_class is spare
+
+
+@pytest.mark.skipif(not Path("/dev/full").exists(), reason="needs a device that is always full")
+def test_output_to_a_full_disk_gets_one_message(trained, photos):
+    with Path("/dev/full").open("w") as full:
+        done = subprocess.run([*COMMAND, "evaluate", trained, photos], stdout=full, stderr=subprocess.PIPE, text=True)
+    assert (done.returncode, done.stderr.splitlines()[-1]) == (
+        2,
+        "error: Cannot write the output: No space left on device.",
+    )

@@ -10,6 +10,7 @@ from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from importlib.resources import files
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -32,6 +33,7 @@ def publish(served, monkeypatch):
     """Point a dataset at a server on loopback, with the checksums that the served files have now."""
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def publish(name, port=server.server_port, **changes):
@@ -113,7 +115,8 @@ def test_files_in_place_are_judged_by_their_format(served, digits, data_home):
         load_dataset("mnist", ALL)
 
 
-def test_cifar_is_unpacked_and_read_by_planes(publish, served, noise):
+def test_cifar_is_unpacked_and_read_by_planes(publish, served, noise, monkeypatch):
+    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: None)  # without a filter, as in Python 3.11.2
     images = noise(10, 3, 32, 32)
     batch = b"".join(bytes([label]) + image.tobytes() for label, image in enumerate(images))
     with tarfile.open(served / "cifar-10-binary.tar.gz", "w:gz") as archive:
@@ -142,3 +145,15 @@ def test_belgium_is_checked_by_its_image_counts(publish, served, root, write, da
 def test_yale_says_where_its_folder_goes(data_home):
     with pytest.raises(CapsulateError, match=f"CroppedYale in {data_home / 'yale-b'}"):
         load_dataset("yale-b", ALL)
+
+
+def test_a_download_that_breaks_off_is_tried_again(publish, digits, monkeypatch):
+    copy, broken = SimpleHTTPRequestHandler.copyfile, set()
+
+    def breaking(handler, source, target):
+        copy(handler, source, target) if broken else target.write(source.read(5))
+        broken.add(handler.path)
+
+    monkeypatch.setattr(SimpleHTTPRequestHandler, "copyfile", breaking)
+    publish("mnist")
+    np.testing.assert_array_equal(load_dataset("mnist", ALL).train.images[:, 0], digits)

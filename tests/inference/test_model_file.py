@@ -9,14 +9,13 @@ from toys import SMALL, python, small_classifier, weights_of
 
 import capsulate
 from capsulate import CapsulateError
+from capsulate.inference.model_file import FORMAT
+from capsulate.inference.tensor_file import read_tensors, write_tensors
 
 
 def rewrite(source, target, **changes):
-    with safetensors.safe_open(source, "pt") as opened:
-        description = json.loads(opened.metadata()["capsulate.model"]) | changes
-    safetensors.torch.save_file(
-        safetensors.torch.load_file(source), target, {"capsulate.model": json.dumps(description)}
-    )
+    description, weights = read_tensors(source, "model", FORMAT)
+    write_tensors(Path(target), "model", description | changes, weights)
 
 
 def test_a_new_process_gives_the_same_scores_from_the_path_alone():
@@ -68,7 +67,7 @@ def test_a_foreign_file_says_so_and_runs_no_code(trained, photos):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format": 2}, "newer format 2.*Upgrade"),
+        ({"format": FORMAT + 1}, f"newer format {FORMAT + 1}.*Upgrade"),
         ({"model": "os.system"}, "Unknown model"),
         ({"classes": ["a", "b"]}, "damaged"),
         ({"temperature": 0}, "damaged"),

@@ -16,8 +16,9 @@ from routing_cases import (
     check_em_step,
     em_inputs,
 )
+from toys import SMALL, small_model
 
-from capsulate.nn import Capsules, ClassCapsules, ConvCapsules
+from capsulate.nn import Capsules, ClassCapsules, ConvCapsules, VectorClassCapsules
 from capsulate.ops import Window
 
 CPU = {"backend": "cpu", "device": "cpu"}
@@ -81,7 +82,9 @@ def test_dynamic_routing(case, iterations):
 
 
 def test_those_cases_have_every_capsule_size_of_the_models():
-    assert {case.size for case in DYNAMIC_CASES} >= {16, 12, 10}
+    models = (small_model(name) for name in SMALL)
+    layers = (each for model in models for each in model.modules() if isinstance(each, VectorClassCapsules))
+    assert set() < {layer.weight.shape[2] for layer in layers} <= {case.size for case in DYNAMIC_CASES}
 
 
 @seeded

@@ -50,6 +50,8 @@ if __name__ == "__main__":
         tick_with_steps(setattr, seconds=1 + 2 * int(os.environ["RANK"]))
         main(sys.argv[2:])
     if sys.argv[1] == "dying":
+        if os.environ["RANK"] == "0":  # as on a machine that has lost no worker of its own
+            os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
         die_once()
         main(sys.argv[2:])
     with joined() as peers:

@@ -8,12 +8,13 @@ import signal
 import subprocess
 import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from toys import COMMAND, QUICK, as_flags, weights_of
 
 import capsulate
-from capsulate import CapsulateError
+from capsulate import CapsulateError, console
 from capsulate.files import locked
 from capsulate.training import loop
 from capsulate.training.trainer import Trainer
@@ -126,3 +127,32 @@ def test_a_real_kill(photos):
         process.kill()
     assert not capsulate.Run("run").finished
     assert outcome(capsulate.resume("run", report=False)) == outcome(train(photos, "alone", **settings))
+
+
+@pytest.mark.parametrize(
+    ("edit", "keys"),
+    [
+        (lambda text: text.replace("batch_size = 16", "batch_size = 64"), "batch_size was 16 and is 64"),
+        (lambda text: text.replace('"muon"', '"adam"').replace("seed = 0", "seed = 1"), "seed.*optimizer"),
+        (lambda text: text.partition("epochs")[0], "epochs was 3 and is unset"),
+    ],
+)
+def test_an_edited_recipe_is_refused_by_its_keys(interrupted, left_alone, edit, keys):
+    text = (file := Path("my run/recipe.toml")).read_text()
+    file.write_text(edit(text))
+    with pytest.raises(CapsulateError, match=keys):
+        capsulate.resume("my run")
+    file.write_text("# A note.\n" + text.replace('device = "auto"', 'device = "cpu"'))
+    assert outcome(capsulate.resume("my run", report=False)) == left_alone
+
+
+def test_the_new_place_of_the_data_is_remembered(interrupted, command):
+    Path("photos").rename("moved")
+    assert "--data" in command("resume", "my run").err
+    capsulate.resume("my run", data="moved", report=False)
+    assert "Worst mistakes" in Path(command("report", "my run").out.strip()).read_text()
+
+
+def test_a_hint_suits_the_shell_of_windows(monkeypatch):
+    monkeypatch.setattr(console, "sys", SimpleNamespace(platform="win32"))
+    assert console.quoted(r"runs\R&D 1") == r'"runs\R&D 1"'

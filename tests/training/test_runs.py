@@ -1,14 +1,18 @@
 import csv
+import os
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import safetensors.torch
 import torch
-from toys import QUICK, patterns, weights_of, write_photos
+from toys import QUICK, as_flags, patterns, weights_of, write_photos
 
 import capsulate
 from capsulate import CapsulateError
+from capsulate.training import loop
 from capsulate.training.peers import Peers
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
@@ -38,7 +42,7 @@ def test_the_recipe_replays_the_run(trained):
 
 def test_a_trunk_without_a_rate_keeps_its_weights(trained, photos):
     tuned = capsulate.train(photos, start_from=trained.path, trunk_rate_factor=0, epochs=1, report=False)
-    before, after = (dict(capsulate.load(run).model.named_parameters()) for run in (trained, tuned))
+    before, after = (capsulate.load(run).model.state_dict() for run in (trained, tuned))
     moved = {name.partition(".")[0] for name in before if not torch.equal(before[name], after[name])}
     assert moved == {"primary", "convolutional", "head"}
 
@@ -90,12 +94,26 @@ def plain_loss(photos, tmp_path_factory):
 @pytest.mark.parametrize(
     "setting",
     [
-        *({key: 0.2} for key in ("scale", "shift", "weight_decay", "label_smoothing", "val_fraction", "decay")),
+        *(
+            {key: 0.2}
+            for key in (
+                "scale",
+                "shift",
+                "inset",
+                "color_jitter",
+                "erase",
+                "weight_decay",
+                "label_smoothing",
+                "val_fraction",
+                "decay",
+            )
+        ),
         *({key: True} for key in ("flip", "balance")),
         *({key: 8} for key in ("rotate", "seed", "batch_size", "per_class")),
         {"limit": 30},
         {"margin": 1},
         {"size": 20},
+        {"trunk_window": 7},
         {"color": "rgb"},
         {"warmup": 0.6},
         {"optimizer": "adam"},
@@ -195,3 +213,43 @@ def test_training_leaves_the_callers_random_numbers_alone(photos):
     state = torch.get_rng_state()
     capsulate.train(photos, **QUICK)
     assert torch.equal(torch.get_rng_state(), state)
+
+
+def test_a_step_too_large_is_refused_before_any_image_is_decoded(photos, monkeypatch):
+    monkeypatch.setenv("CAPSULATE_MEMORY_GB", "2")
+    monkeypatch.setattr("capsulate.data.loading.decode_images", lambda *_: pytest.fail("It began to decode."))
+    with pytest.raises(CapsulateError, match="A batch of 16 images of 2048×2048"):
+        train(photos, size=2048)
+
+
+def test_a_path_that_a_recipe_cannot_hold_is_refused(photos, command):
+    status, _, err = command("train", shutil.copytree(photos, os.fsdecode(b"caf\xe9")), *as_flags(QUICK))
+    assert (status, "not UTF-8" in err, Path("runs").exists()) == (2, True, False)
+
+
+def test_compiling_does_not_count_as_training(photos, monkeypatch):
+    compiled = set()
+
+    def lazily(function, **_):
+        return lambda images, *others: compiled.add(len(images)) or function(images, *others)
+
+    expected = weights_of(train(photos, compile=False, epochs=1, warmup=0))
+    monkeypatch.setattr(torch, "compile", lazily)
+    monkeypatch.setattr(loop, "time", SimpleNamespace(monotonic=lambda: 100.0 * len(compiled)))
+    run = train(photos, compile=True, epochs=1, warmup=0)
+    assert (compiled, run.metrics["train_seconds"]) == ({13, 14}, 0)
+    before, after = (safetensors.torch.load(content) for content in (expected, weights_of(run)))
+    assert all(torch.equal(before[name], after[name]) for name in before if "running" not in name)
+
+
+def test_a_history_that_a_spreadsheet_holds_does_not_end_training(photos, monkeypatch, capsys):
+    replace = Path.replace
+
+    def as_on_windows(path, target):
+        if target.name == "history.csv" and target.exists():
+            raise PermissionError(13, "Access is denied")
+        return replace(path, target)
+
+    monkeypatch.setattr(Path, "replace", as_on_windows)
+    assert len(train(photos).history) == 3
+    assert capsys.readouterr().err.count("Another program holds") == 1

@@ -52,8 +52,8 @@ if TYPE_CHECKING:
 else:
     TrainFlags = _flags(lambda name, section: True)
     SweepFlags = _flags(lambda name, section: name != "iterations")
-    DataFlags = _flags(lambda name, section: section == "Data" or name == "model")
-    ArchitectureFlags = _flags(lambda name, section: section == "Architecture")
+    DataFlags = _flags(lambda name, section: section == "Data" or name in ("model", "backbone"))
+    ArchitectureFlags = _flags(lambda name, section: section == "Architecture" and name != "backbone")
 
 
 def given(flags: Any) -> dict[str, Any]:

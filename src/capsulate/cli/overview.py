@@ -29,7 +29,7 @@ def data(
     from capsulate.training.plan import choose_recipe, dataset_of
 
     require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
-    dataset = dataset_of(choose_recipe(recipe, {"data": data, **given(flags)})[0])
+    dataset = dataset_of(choose_recipe(recipe, {"data": data, **given(flags)}, fetch=False)[0])
     summary = summarize(dataset)
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     say(f"{dataset.source}: {len(dataset.classes)} classes, input {shape}")
@@ -55,7 +55,16 @@ def models() -> None:
     rows = [["Recipe", "Model", "Data", "Input", "Parameters", "Published"]]
     for each in recipe_sizes():
         shape = "×".join(map(str, each.input_shape))
-        rows.append([each.recipe, each.model, each.data, shape, f"{each.parameters:,}", each.published])
+        rows.append(
+            [
+                each.recipe,
+                each.model,
+                each.data,
+                shape,
+                f"{each.parameters:,}" if each.parameters else "pretrained",
+                each.published,
+            ]
+        )
     say_table(rows, text_columns=4)
 
 

@@ -64,13 +64,13 @@ def sweep(
     Args:
         data: As for train
         out: The sweep's folder
-        iterations: Schedules, as 222 212 112
+        iterations: Schedules, as 222 212 112. Default: the model's own
         max_iterations: Also every schedule with at most so many iterations in a layer
         variants: Variants, as hasani normalized
         seeds: How many, counted from --seed. Default 3
         threshold: The validation accuracy to which epochs and time are counted, as 0.87. Default: near the best
         jobs: How many runs share the cores or GPUs at once. Default 1
-        no_controls: Leave out the cnn control and the schedule without routing
+        no_controls: Leave out the models without capsules, and the schedule without routing
         recipe: As for train
         no_report: Do not write report.html
     """

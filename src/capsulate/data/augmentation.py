@@ -1,7 +1,7 @@
-"""Random and fixed changes of geometry, for whole batches on their own device."""
+"""Random and fixed changes of geometry and colour, for whole batches on their own device."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -19,7 +19,21 @@ class Augmentation(Settings):
     rotate: float = option("Augmentation", "Random rotation, up to so many degrees", 0.0, within=(0, 180))
     scale: float = option("Augmentation", "Random zoom, up to this fraction", 0.0, fraction=True)
     shift: float = option("Augmentation", "Random shift, up to this fraction of the side", 0.0, fraction=True)
+    inset: float = option(
+        "Augmentation",
+        "Shrink by up to this fraction, and move within the frame",
+        0.0,
+        fraction=True,
+    )
+    color_jitter: float = option(
+        "Augmentation", "Random brightness, contrast and saturation, up to this fraction", 0.0, fraction=True
+    )
+    erase: float = option("Augmentation", "Cover a random rectangle in this share of the images", 0.0, within=(0, 1))
     flip: bool = option("Augmentation", "Mirror half of the images", False)
+
+    @property
+    def changes_images(self) -> bool:
+        return any(getattr(self, each.name) for each in fields(Augmentation))
 
     def augment(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
         """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop."""
@@ -43,7 +57,11 @@ class Augmentation(Settings):
         if self.flip:
             mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
             images = torch.where(mirrored, images.flip(3), images)
-        return images.float().div(255)
+        images = images.float().div(255)
+        for change, amount in (_inset, self.inset), (_jitter_color, self.color_jitter), (_erase, self.erase):
+            if amount:
+                images = change(images, amount, torch.rand(5, count, generator=generator, device=device))
+        return images
 
 
 def warp(images: Tensor, degrees: float = 0.0, scale: float = 1.0, shift: tuple[float, float] = (0.0, 0.0)) -> Tensor:
@@ -55,6 +73,32 @@ def warp(images: Tensor, degrees: float = 0.0, scale: float = 1.0, shift: tuple[
         raise CapsulateError(f"scale is a factor and must be above 0, not {scale!r}.")
     values = math.radians(degrees), scale, shift[0] * images.shape[3], shift[1] * images.shape[2]
     return _resample(images, *(images.new_full((len(images),), value) for value in values))
+
+
+def _inset(images: Tensor, amount: float, draws: Tensor) -> Tensor:
+    scale = 1 - amount * draws[0]
+    right, down = (draws[1:3] - 0.5) * (1 - scale)
+    return _resample(images, torch.zeros_like(scale), scale, right * images.shape[3], down * images.shape[2])
+
+
+def _jitter_color(images: Tensor, amount: float, draws: Tensor) -> Tensor:
+    brightness, contrast, saturation = 1 + amount * (2 * draws[:3, :, None, None, None] - 1)
+    grey = images.mean(1, keepdim=True)
+    mean = grey.mean((2, 3), keepdim=True)
+    return mean.lerp(grey.lerp(images, saturation), contrast).mul(brightness).clamp_(0, 1)
+
+
+def _erase(images: Tensor, share: float, draws: Tensor) -> Tensor:
+    """Each side of the rectangle is 15 to 50% of the image's, and it takes the image's mean colour."""
+
+    def covered(side: int, extent: Tensor, place: Tensor) -> Tensor:
+        extent = (0.15 + 0.35 * extent)[:, None]
+        offsets = (torch.arange(side, device=images.device) + 0.5) / side - place[:, None] * (1 - extent)
+        return (offsets >= 0) & (offsets < extent)
+
+    rows = covered(images.shape[2], *draws[1:3]) & (draws[0, :, None] < share)
+    mask = rows[:, None, :, None] & covered(images.shape[3], *draws[3:5])[:, None, None]
+    return torch.where(mask, images.mean((2, 3), keepdim=True), images)
 
 
 def _crop(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:

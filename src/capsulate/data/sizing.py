@@ -14,20 +14,22 @@ from capsulate.data.preprocessing import Preprocessing
 
 _PROBED_FILES = 200
 _LARGEST_NATIVE_SIDE = 64
-_USUAL_SIDE = 44
+USUAL_SIDE = 44
 _NEARLY_SQUARE = 1.2
 _LONGEST_ASPECT = 4
 
 
-def choose_preprocessing(catalog: Catalog, options: DataOptions, min_side: int) -> Preprocessing:
+def choose_preprocessing(
+    catalog: Catalog, options: DataOptions, min_side: int, side: int = USUAL_SIDE
+) -> Preprocessing:
     """Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey."""
     usual, train = catalog.usual, catalog.parts["train"]
     if options.size:
         height, width = options.size
     else:
-        size = (usual.height, usual.width) if usual else _suitable_size(_sizes(train))
+        size = (usual.height, usual.width) if usual else _suitable_size(_sizes(train), side)
         least = max(min(size), min_side)
-        height, width = (side * least // min(size) for side in size)
+        height, width = (each * least // min(size) for each in size)
     if options.color != "auto":
         channels = 1 if options.color == "grey" else 3
     elif usual:
@@ -35,6 +37,11 @@ def choose_preprocessing(catalog: Catalog, options: DataOptions, min_side: int) 
     else:
         channels = train.images.shape[3] if isinstance(train.images, np.ndarray) else 3
     return Preprocessing(height, width, channels, options.fit or (usual.fit if usual else "stretch"), options.margin)
+
+
+def typical_side(part: Part) -> float:
+    """Of a square with the median image's area."""
+    return math.sqrt(statistics.median([height * width for height, width in _sizes(part)] or [0]))
 
 
 def _sizes(part: Part) -> list[tuple[int, int]]:
@@ -48,9 +55,9 @@ def _sizes(part: Part) -> list[tuple[int, int]]:
     return sizes
 
 
-def _suitable_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
+def _suitable_size(sizes: list[tuple[int, int]], side: int) -> tuple[int, int]:
     if not sizes:
-        return _USUAL_SIDE, _USUAL_SIDE
+        return side, side
     commonest = statistics.mode(sizes)
     if max(commonest) <= _LARGEST_NATIVE_SIDE and sizes.count(commonest) >= 0.9 * len(sizes):
         return commonest
@@ -58,4 +65,4 @@ def _suitable_size(sizes: list[tuple[int, int]]) -> tuple[int, int]:
     low, middle, high = np.quantile([width / height for height, width in sizes], (0.25, 0.5, 0.75))
     aspect = middle if low > _NEARLY_SQUARE or high < 1 / _NEARLY_SQUARE else 1
     stretch = math.sqrt(min(max(aspect, 1 / _LONGEST_ASPECT), _LONGEST_ASPECT))
-    return 4 * round(_USUAL_SIDE / stretch / 4), 4 * round(_USUAL_SIDE * stretch / 4)
+    return 4 * round(side / stretch / 4), 4 * round(side * stretch / 4)

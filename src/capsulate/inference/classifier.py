@@ -39,7 +39,7 @@ class Classifier(Predictor):
         require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
 
     def save(self, path: str | Path) -> None:
-        write_model(Path(path), self.model, self.classes, self.preprocessing, self.temperature)
+        write_model(Path(path), self.model, self.classes, self.preprocessing, self.temperature, self.model.state_dict())
 
     def export(self, path: str | Path) -> float:
         """Write an ONNX file, once it is seen to agree with the model. Returns their largest difference."""
@@ -64,9 +64,9 @@ def read_classifier(path: str | os.PathLike[str]) -> Classifier:
 
 @torch.no_grad()
 def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> Tensor:
-    """[N, classes] on the CPU, for held bytes [N, *held_shape] or for floats [N, *input_shape]. Sets eval mode."""
+    """[N, classes] on the CPU, for held bytes [N, *held_shape] or for the model's own floats. Sets eval mode."""
     like = next(model.eval().parameters())
-    size = _BATCH_PIXELS[backend_for(like.device, like.dtype)] // math.prod(model.input_shape[1:]) + 1
+    size = _BATCH_PIXELS[backend_for(like.device, like.dtype)] // math.prod(images.shape[2:]) + 1
     logits = [like.new_empty(0, model.classes)]
     with exact_float32(like.device), console.progress("Scoring", len(images)) as advance:
         for start in range(0, len(images), size):

@@ -18,7 +18,12 @@ Contents = tuple[Model, tuple[str, ...], Preprocessing, float]
 
 
 def write_model(
-    path: Path, model: Model, classes: tuple[str, ...], preprocessing: Preprocessing, temperature: float
+    path: Path,
+    model: Model,
+    classes: tuple[str, ...],
+    preprocessing: Preprocessing,
+    temperature: float,
+    weights: dict[str, torch.Tensor],
 ) -> None:
     description = {
         "format": FORMAT,
@@ -28,7 +33,7 @@ def write_model(
         "preprocessing": preprocessing.to_dict(),
         "temperature": temperature,
     }
-    write_tensors(path, "model", description, model.state_dict())
+    write_tensors(path, "model", description, weights)
 
 
 def read_model(path: Path) -> Contents:
@@ -42,6 +47,8 @@ def read_model(path: Path) -> Contents:
         classes, temperature = tuple(description["classes"]), description["temperature"]
         if not all(isinstance(name, str) for name in classes) or not 0 < temperature < math.inf:
             raise TypeError("its classes or temperature")
+        if "backbone" in description["options"] and not description["options"]["backbone_description"]:
+            raise TypeError("its backbone")  # which would be fetched
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         with torch.random.fork_rng(devices=[]):
             model = create_model(

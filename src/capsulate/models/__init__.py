@@ -12,6 +12,8 @@ from capsulate.models.base import MODELS, Model, Options, Shape
 from capsulate.models.trunks import own_backbone
 from capsulate.validation import conform, require, unknown
 
+ON_A_BACKBONE = {"matrix": "capsule-head", "cnn": "linear-probe"}
+
 for _module in pkgutil.iter_modules(__path__):
     import_module(f"{__name__}.{_module.name}")
 
@@ -35,21 +37,24 @@ def model_options(name: str, values: Mapping[str, Any]) -> Options:
 
 
 def create_model(
-    name: str, input_shape: Shape, classes: int, *, backbone: nn.Module | None = None, **options: Any
+    name: str, input_shape: Shape, classes: int, *, backbone: nn.Module | str | None = None, **options: Any
 ) -> Model:
-    """A new model with the published architecture, unless `options` change it.
+    """A new model, with the published sizes unless `options` change them.
 
     Args:
         name: `matrix`, `residual-capsnet`, `capsnet`, `dcnet`, `dcnet++` or `cnn`.
         input_shape: (channels, height, width).
         classes: How many there are.
-        backbone: For `matrix` and `cnn`, a module from images to features [N, channels, H, W], to be the trunk.
+        backbone: For `matrix` and `cnn`, a pretrained network's name or folder, which makes them `capsule-head` and
+            `linear-probe`; or a module from images to features [N, channels, H, W], to be their trunk.
         options: Those of docs/models.md. One that this model does not have is an error.
     """
     input_shape, classes = conform("input_shape", input_shape, Shape), conform("classes", classes, int)
     require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
     with own_backbone(backbone, options) as options:
+        name = ON_A_BACKBONE.get(model_type(name).name, name) if "backbone" in options else name
         require(
-            backbone is None or "trunk" in option_names(name), f"The {name} model takes no backbone. Use matrix or cnn."
+            not isinstance(backbone, nn.Module) or "trunk" in option_names(name),
+            f"The {name} model takes no backbone. Use matrix or cnn.",
         )
         return model_type(name)(input_shape, classes, model_options(name, options))

@@ -90,6 +90,10 @@ class Model(nn.Module, ABC):
             raise CapsulateError(f"Images must be floats in [0, 1], not {images.dtype}. Divide bytes by 255.")
         return in_fastest_layout(self.standardize(images))
 
+    def encode(self, images: Tensor) -> Tensor:
+        """What a frozen backbone makes of images. The other methods take that in their place, and skip its work."""
+        return images
+
     def forward(self, images: Tensor) -> Tensor:
         return self.scores(self.logits(images))
 

@@ -1,7 +1,5 @@
 """The control: `matrix` with an ordinary convolution in place of each capsule layer, at about the same size."""
 
-from itertools import pairwise
-
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -13,10 +11,8 @@ from capsulate.nn import Capsules
 
 def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
     """The width at which the convolutions have as many weights as capsule layers of these types."""
-    areas = [window**2 for window in options.windows]
-    votes = sum(area * a * b for area, (a, b) in zip([*areas, 1], pairwise([*options.types, classes]), strict=True))
-    budget = 17 * channels * options.types[0] + 16 * votes
-    first, *others = areas or [1]
+    budget = options.capsule_weights(channels, classes)
+    first, *others = [window**2 for window in options.windows] or [1]
     return min(
         range(1, 4097), key=lambda width: abs(width * (first * channels + sum(others) * width + classes) - budget)
     )

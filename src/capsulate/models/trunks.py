@@ -1,5 +1,6 @@
 """The convolutional trunks under `matrix` and its `cnn` control, and a user's own backbone."""
 
+import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -10,8 +11,10 @@ import torch
 from torch import nn
 
 from capsulate.errors import CapsulateError
-from capsulate.models.base import Options, Reduction, Shape, too_small
+from capsulate.files import Place
+from capsulate.models.base import Reduction, Shape, too_small
 from capsulate.models.blocks import activated, residual_layers
+from capsulate.models.layers import LayerOptions
 from capsulate.nn.norm import BatchNorm
 from capsulate.options import option
 from capsulate.validation import require
@@ -25,40 +28,33 @@ _own_backbone: ContextVar[nn.Module | None] = ContextVar("own_backbone", default
 
 
 @dataclass(frozen=True)
-class TrunkOptions(Options):
+class TrunkOptions(LayerOptions):
     """A trunk, then convolutional layers without padding. Empty values take the trunk's defaults."""
 
     trunk: Trunk = option("Architecture", "stem, plain or residual", "stem")
     trunk_widths: tuple[int, ...] = option("Architecture", "Maps in each stage of the trunk", (), within=(1, 4096))
-    trunk_strides: tuple[int, ...] = option("Architecture", "The stride of each stage", (), within=(1, 16))
+    trunk_strides: tuple[int, ...] = option("Architecture", "The stride of each stage", (), within=(1, 128))
+    trunk_window: int | None = option("Architecture", "The window of the trunk's first convolution", within=(1, 129))
     trunk_depth: int | None = option("Architecture", "Convolutions in a residual stage or dense block", within=(1, 128))
-    types: tuple[int, ...] = option(
-        "Architecture", "Capsule types in each layer below the classes", (8, 16, 16), within=(1, 4096)
-    )
-    windows: tuple[int, ...] = option(
-        "Architecture", "The window of each convolutional capsule layer", (), within=(1, 16)
-    )
-    strides: tuple[int, ...] = option("Architecture", "The stride of each", (), within=(1, 16))
-    label_smoothing: float = option("Architecture", "For cross-entropy", 0.0, within=(0, 0.9))
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        residual, layers = self.trunk == "residual", len(self.types) - 1
-        require(self.trunk != "backbone" or not self.trunk_widths, "A backbone takes no trunk_widths.")
+        residual = self.trunk == "residual"
+        require(
+            self.trunk != "backbone" or not (self.trunk_widths or self.trunk_window),
+            "A backbone takes no trunk_widths or trunk_window.",
+        )
         require(residual or self.trunk_depth is None, "trunk_depth is an option of the residual trunk only.")
         stages = len(self.trunk_widths or _WIDTHS[self.trunk])
         self.settle(
             trunk_widths=_WIDTHS[self.trunk],
             trunk_strides=(*_STRIDES[self.trunk], *[1] * stages)[:stages],
             trunk_depth=2 if residual else None,
-            # These trunks have already halved the grid twice.
-            windows=(3, *[1 if self.trunk in ("plain", "residual") else 3] * layers)[:layers],
-            strides=(2, *[1] * layers)[:layers],
         )
-        require(1 <= len(self.types) <= 32, "types takes 1 to 32 values: the primary layer's, then each next layer's.")
+        self.settle_windows(1 if self.trunk in ("plain", "residual") else 3)  # those have already halved the grid twice
         require(len(self.trunk_strides) == stages <= 32, f"trunk_strides takes {stages} values, one per trunk width.")
         require(not residual or stages > 1, "The residual trunk takes at least 2 trunk_widths: a stem and a stage.")
-        require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")
+        require((self.trunk_window or 1) % 2, "trunk_window must be odd, so that it has a centre.")
         require((self.trunk_depth or 0) % 2 == 0, "trunk_depth must be even: a skip goes round each pair.")
 
     def reductions(self) -> Iterable[Reduction]:
@@ -66,10 +62,15 @@ class TrunkOptions(Options):
 
 
 @contextmanager
-def own_backbone(module: nn.Module | None, settings: Mapping[str, Any] | None = None) -> Iterator[dict[str, Any]]:
+def own_backbone(
+    module: nn.Module | Place | None, settings: Mapping[str, Any] | None = None
+) -> Iterator[dict[str, Any]]:
     """Let a user's module be the trunk of the models that the block builds. Yields `settings`, made to ask for it."""
     settings = dict(settings or {})
+    if isinstance(module, str | os.PathLike):  # a name is an option like any other
+        settings["backbone"], module = os.fspath(module), None
     if module is not None:
+        require(isinstance(module, nn.Module), f"backbone must be a name, a folder or a module, not {module!r}.")
         require(settings.get("trunk") in (None, "backbone"), "Give a trunk or a backbone, not both.")
         settings["trunk"] = "backbone"
     token = _own_backbone.set(_own_backbone.get() if module is None else module)
@@ -88,10 +89,12 @@ def build_trunk(input_shape: Shape, options: TrunkOptions) -> tuple[nn.Module, i
     layers: list[nn.Module] = []
     inputs = input_shape[0]
     for stage, (width, stride) in enumerate(zip(options.trunk_widths, options.trunk_strides, strict=True)):
+        window = (not stage and options.trunk_window) or (5 if options.trunk == "stem" else 3)
         if options.trunk == "stem":
-            layers += [nn.Conv2d(inputs, width, 5, stride, 2), BatchNorm(width, eps=1e-3), nn.ReLU(inplace=True)]
+            convolution = nn.Conv2d(inputs, width, window, stride, window // 2)
+            layers += [convolution, BatchNorm(width, eps=1e-3), nn.ReLU(inplace=True)]
         else:
-            layers += activated(inputs, width, 3, stride, 1)
+            layers += activated(inputs, width, window, stride, window // 2)
         if options.trunk_depth and stage:
             layers += residual_layers(width, options.trunk_depth, skip=2)
         inputs = width

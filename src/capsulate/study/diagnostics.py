@@ -119,15 +119,17 @@ def inspect_routing(
         current = recorders[layer]
         current.note_children(inputs[0])
 
+    batches = chosen.images.split(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1)
+    inputs = [model.encode(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
     with ExitStack() as held:
         for layer in recorders:
             held.enter_context(layer.register_forward_pre_hook(enter))
         held.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
-        for batch in chosen.images.split(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1):
-            model.capsules(preprocessing.to_input(batch).to(next(model.parameters())))
-    routed = infer_logits(model, chosen.images, preprocessing).argmax(1)
+        for batch in inputs:
+            model.capsules(batch)
+    routed = infer_logits(model, torch.cat(inputs), preprocessing).argmax(1)
     with _without_routing(layers.values()):
-        unrouted = infer_logits(model, chosen.images, preprocessing).argmax(1)
+        unrouted = infer_logits(model, torch.cat(inputs), preprocessing).argmax(1)
     return RoutingInspection(
         len(chosen),
         tuple(recorders[layer].result(name) for name, layer in layers.items()),

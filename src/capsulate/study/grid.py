@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
-from capsulate.study.table import CONTROL, configuration_name
+from capsulate.study.table import CONTROLS, configuration_name
 from capsulate.training.presets import compose
 from capsulate.training.recipe import Recipe
 from capsulate.training.spelling import read_settings
@@ -20,26 +20,30 @@ def configurations(
     base: Recipe, schedules: Iterable[Schedule], up_to: int | None, variants: Iterable[str], controls: bool
 ) -> dict[str, Recipe]:
     """By name, each checked and each once."""
-    require(base.model != CONTROL, "The cnn model has no routing to sweep. It joins every sweep as the control.")
-    require(not (controls and base.start_from), "The cnn control cannot start from a capsule model. Add --no-controls.")
-    schedules, layers = list(schedules), len(getattr(base.options(), "iterations", ()))
+    require(base.model not in CONTROLS, f"The {base.model} model has no routing to sweep. It joins as a control.")
+    require(not (controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls.")
+    schedules, own = list(schedules), getattr(base.options(), "iterations", ())
     if up_to is not None:
         require(up_to >= 1, f"max_iterations must be at least 1, not {up_to}.")
-        require(up_to**layers <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
-        schedules += itertools.product(range(1, up_to + 1), repeat=layers)
-    require(schedules, "Give the schedules to compare, as --iterations 222 212, or all up to --max-iterations 2.")
-    if controls:
-        schedules.append((1,) * layers)
+        require(up_to ** len(own) <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
+        schedules += itertools.product(range(1, up_to + 1), repeat=len(own))
+
+    def changed(**changes: Any) -> Recipe:
+        return compose(base.given(), read_settings(changes)).described(base.architecture.get("backbone_description"))
+
+    schedules = schedules or [own]
+    first: Any = changed(iterations=schedules[0]).options()
+    schedules += [(1,) * len(first.iterations)] * controls
     names: Sequence[str | None] = list(variants) or [base.variant]
-    changes: list[dict[str, Any]] = [
-        {"variant": variant, "iterations": schedule} for variant in names for schedule in schedules
-    ]
-    named = {}
-    for change in changes + [{"model": CONTROL}] * controls:
-        recipe = compose(base.given(), read_settings(change))
-        variant = getattr(recipe.options(), "variant", None)
-        named[configuration_name(variant, recipe.iterations, recipe.model)] = recipe
-    return named
+    recipes = [changed(variant=variant, iterations=schedule) for variant in names for schedule in schedules]
+    if controls and base.backbone:
+        recipes += [changed(model="linear-probe"), changed(model="attention-pooling", types=first.types)]
+    elif controls:
+        recipes.append(changed(model="cnn"))
+    return {
+        configuration_name(getattr(each.options(), "variant", None), each.iterations, each.model): each
+        for each in recipes
+    }
 
 
 def runs_of(named: dict[str, Recipe], seeds: int) -> dict[str, Recipe]:

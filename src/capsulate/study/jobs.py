@@ -37,9 +37,9 @@ class Worker:
                 self.datasets[recipe.seed] = dataset_of(recipe)
         dataset = self.datasets[recipe.seed]
         if (folder / RECIPE_FILE).exists():
-            launch.resume(folder, Peers(), device=recipe.device, dataset=dataset)
+            launch.resume(folder, Peers(), device=recipe.device, dataset=dataset, shared=folder.parent)
         else:
-            launch.start(make_plan(recipe, start_of(recipe), dataset=dataset), folder, Peers())
+            launch.start(make_plan(recipe, start_of(recipe), dataset=dataset), folder, Peers(), shared=folder.parent)
         return Run(folder)
 
 

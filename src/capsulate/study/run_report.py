@@ -90,10 +90,6 @@ def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str,
     model = classifier.model
     logits = infer_logits(model, split.images, classifier.preprocessing)
     evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
-    is_vector = isinstance(model, VectorModel)  # whose images cost ten times as much
-    changes = robustness(classifier, split, limit=_INSPECTED if is_vector else _WARPED)
-    by_axis = {"Rotation, degrees": (0, changes.rotation), "Shift": (0, changes.shift), "Scale": (1, changes.scale)}
-    floor = 0.9 * min(accuracy for _, curve in by_axis.values() for accuracy in curve.values())
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()
     return {
@@ -103,13 +99,22 @@ def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str,
         "mistakes": list(_mistakes(classifier, split, (logits / classifier.temperature).softmax(1))),
         "routing": routing,
         "assignments": {each.name: assignment_chart(each.assignments) for each in layers if each.assignments},
-        "warped": changes.images,
-        "robustness": {
-            axis: line_chart([Line(sorted({same: changes.clean, **curve}.items()))], axis, "Accuracy", floor=floor)
-            for axis, (same, curve) in by_axis.items()
-        },
+        # Each of its 15 changes would be a pass through a backbone.
+        "viewpoint": None if "backbone" in model.options.given() else _viewpoint(classifier, split),
         "drawings": _drawings(model, classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)),
     }
+
+
+def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
+    is_vector = isinstance(classifier.model, VectorModel)  # whose images cost ten times as much
+    changes = robustness(classifier, split, limit=_INSPECTED if is_vector else _WARPED)
+    by_axis = {"Rotation, degrees": (0, changes.rotation), "Shift": (0, changes.shift), "Scale": (1, changes.scale)}
+    floor = 0.9 * min(accuracy for _, curve in by_axis.values() for accuracy in curve.values())
+    charts = {
+        axis: line_chart([Line(sorted({same: changes.clean, **curve}.items()))], axis, "Accuracy", floor=floor)
+        for axis, (same, curve) in by_axis.items()
+    }
+    return {"images": changes.images, "charts": charts}
 
 
 def _mistakes(classifier: Classifier, split: Split, probabilities: Tensor) -> Iterator[Mistake]:

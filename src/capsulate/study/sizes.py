@@ -34,7 +34,7 @@ class Size(NamedTuple):
     recipe: str
     model: str
     data: str
-    input_shape: tuple[int, int, int]
+    input_shape: tuple[int, ...]
     parameters: int
     published: str
 
@@ -44,6 +44,9 @@ def recipe_sizes() -> Iterator[Size]:
         recipe = compose(read_recipe(name))
         channels, side, classes = _DATASETS[recipe.data]
         shape = {"auto": channels, "grey": 1, "rgb": 3}[recipe.color], *(recipe.size or (side, side))
+        if recipe.backbone:  # whose size only the hub knows
+            yield Size(name, recipe.model, recipe.data, (), 0, "")
+            continue
         with torch.device("meta"):
             model = create_model(recipe.model, shape, classes, **recipe.architecture)
         published = _PUBLISHED.get(f"{recipe.model}-{recipe.data}", "")

@@ -5,7 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -18,14 +18,17 @@ from capsulate.study.grid import runs_of
 from capsulate.study.jobs import finish_all, threads_per_job
 from capsulate.study.table import Outcome, Table
 from capsulate.training.devices import backend_of, choose_device, thread_count, training_on
+from capsulate.training.feature_file import discard_features
+from capsulate.training.feeds import FeatureFeed, OneImageFeed
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
 from capsulate.training.recipe import Recipe
 from capsulate.training.run import METRICS_FILE, Run, require_unused
-from capsulate.training.trainer import Trainer
+from capsulate.training.state import Progress
+from capsulate.training.trainer import FROZEN_SHARE, Trainer
 from capsulate.validation import require
 
-FORMAT = 1
+FORMAT = 2
 SWEEP_FILE, TABLE_FILE, RUNS_FILE = "sweep.json", "table.csv", "runs.csv"
 _MOST_JOBS = 256
 _TIMED_STEPS = 3
@@ -81,9 +84,14 @@ def run_sweep(
         raise CapsulateError(f"Cannot make {out}: {error.strerror}. Choose another --out.") from error
     with locked(out):
         write_json(out / SWEEP_FILE, description)
+        if pending and base.backbone:  # here it has every core, and a progress bar
+            plan, device = make_plan(base, start_of(base), dataset=dataset), choose_device(base)
+            with training_on(device):
+                FeatureFeed(replace(plan, model=plan.model.to(device)), out)
         estimate = f", in about {console.duration(seconds)}" if pending else ""
         console.notify(f"{len(runs)} runs in {out}: {len(pending)} to do{estimate}.")
         _finish(pending, jobs)
+        discard_features(out)
         sweep = Sweep(out)
         table = sweep.table
         write_atomically(out / TABLE_FILE, csv_text(table.csv_rows()))
@@ -105,22 +113,26 @@ def _describe(out: Path, base: Recipe, dataset: Dataset, threshold: float | None
             require(old == new, f"{out} holds a sweep with {key} {old}, not {new}. Keep that, or choose another --out.")
         same_data = before.get("fingerprint") == description["fingerprint"]
         require(same_data, f"{out} holds a sweep on other images or labels. Choose another --out.")
-        description["threshold"] = threshold or before["threshold"]
+        description |= {"format": before["format"], "threshold": threshold or before["threshold"]}
     return description
 
 
 def _seconds_of(plan: Plan) -> float:
-    """A whole run's, from a few timed steps."""
+    """A whole run's, from a few timed steps. A frozen backbone's one pass over the images is not counted."""
     assert plan.recipe.epochs and plan.dataset.val
     with backend_of(plan.recipe), training_on(choose_device(plan.recipe)):
         trainer, times = Trainer(plan, Peers()), []
-        trainer.begin_epoch()
+        batch = trainer.batches(0)[0]
+        trainer.begin_epoch(Progress("", 1))
+        if plan.recipe.backbone and not plan.recipe.finetune:
+            trainer.feed = OneImageFeed(plan, trainer.device)
         for step in range(_TIMED_STEPS):
             started = time.monotonic()
-            trainer.learn(trainer.batches(0)[0], step, 0.0).item()
+            trainer.learn(batch, step, 0.0).item()
             times.append(time.monotonic() - started)
     scoring = _SCORING_OVER_TRAINING * len(plan.dataset.val) / len(plan.dataset.train)
-    return min(min(times) * trainer.steps, 60 * (plan.recipe.minutes or math.inf)) * (1 + scoring)
+    share = 1 - FROZEN_SHARE if plan.recipe.finetune else 1
+    return min(share * min(times) * trainer.steps, 60 * (plan.recipe.minutes or math.inf)) * (1 + scoring)
 
 
 def _finish(pending: Mapping[Path, Recipe], jobs: int) -> None:

@@ -7,7 +7,7 @@ import tomli_w
 from capsulate.study.charts import Line, line_chart, line_style
 from capsulate.study.pages import write_page
 from capsulate.study.sweep import Sweep
-from capsulate.study.table import CONTROL, Table
+from capsulate.study.table import CONTROLS, Table
 
 Styles = dict[str, tuple[str, str]]
 
@@ -15,8 +15,7 @@ Styles = dict[str, tuple[str, str]]
 def write_sweep_report(sweep: Sweep) -> Path:
     table, settings = sweep.table, sweep.description["settings"]
     styles = {row.configuration: line_style(index) for index, row in enumerate(table.rows)}
-    if CONTROL in styles:
-        styles[CONTROL] = "#222222", ":"
+    styles |= zip((name for name in CONTROLS if name in styles), [("#222222", ":"), ("#888888", "--")], strict=False)
     # The first epochs of a run would squeeze the part in which the schedules differ.
     weakest = min((row.accuracy.mean for row in table.rows if not row.diverged), default=0)
     floor = max(0, 1 - 4 * (1 - min(weakest, table.threshold)))

@@ -12,7 +12,7 @@ import numpy as np
 from capsulate.training.run import Run
 from capsulate.training.state import Epoch
 
-CONTROL = "cnn"
+CONTROLS = "cnn", "linear-probe", "attention-pooling"
 FIGURES = {
     "epochs_to_threshold": ("Epochs to threshold", ".1f"),
     "seconds_to_threshold": ("Seconds to it", ".1f"),
@@ -111,7 +111,7 @@ class Table:
         """The default threshold is 98% of the best run's accuracy, rounded down to a whole percent."""
         groups = defaultdict(list)
         for outcome in sorted(
-            outcomes, key=lambda each: (each.configuration == CONTROL, each.configuration, each.seed)
+            outcomes, key=lambda each: (each.configuration in CONTROLS, each.configuration, each.seed)
         ):
             groups[outcome.configuration].append(outcome)
         if threshold is None:
@@ -148,7 +148,7 @@ class Table:
     @property
     def _schedules(self) -> list[Row]:
         """Those that never diverged, the most accurate first."""
-        sound = (row for row in self.rows if row.configuration != CONTROL and not row.diverged)
+        sound = (row for row in self.rows if row.configuration not in CONTROLS and not row.diverged)
         return sorted(sound, key=lambda row: -row.accuracy.mean)
 
     @property
@@ -175,14 +175,14 @@ class Table:
         if len(level) > 1:
             lines.append(f"These seeds cannot tell it apart from {', '.join(level[1:])}.")
         lines.append(f"Recommended: {self.recommended}, the cheapest schedule that is not measurably worse.")
-        for control in (row for row in self.rows if row.configuration == CONTROL and not row.diverged):
+        for control in (row for row in self.rows if row.configuration in CONTROLS and not row.diverged):
             if measurably_worse(control.accuracy, best.accuracy):
                 relation = "is measurably worse than the best schedule"
             elif measurably_worse(best.accuracy, control.accuracy):
                 relation = "is measurably better than every schedule"
             else:
                 relation = "cannot be told apart from the best schedule"
-            lines.append(f"The cnn control, at {control.accuracy.mean:.2%}, {relation}.")
+            lines.append(f"The {control.configuration} control, at {control.accuracy.mean:.2%}, {relation}.")
         return lines
 
 

@@ -10,6 +10,7 @@ from capsulate.memory import machine_memory, require_memory
 from capsulate.models import Model
 
 _BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
+_BYTES_PER_FROZEN_PARAMETER = 4 * 6
 _PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
 _LARGEST_PROBED_SIDE = 64
 
@@ -20,9 +21,9 @@ def device_memory(device: torch.device) -> float:
 
 def require_room_for_weights(build: Callable[[], Model]) -> None:
     with torch.device("meta"):
-        parameters = build().parameter_count()
+        model = build()
     remedy = "Use a smaller --size, fewer --types, or the matrix model."
-    require_memory(parameters * _BYTES_PER_PARAMETER, f"Training {parameters:,} parameters", remedy)
+    require_memory(_weight_memory(model), f"Training {model.parameter_count():,} parameters", remedy)
 
 
 def require_room_for_step(model: Model, batch_size: int) -> None:
@@ -53,4 +54,11 @@ def step_memory(model: Model, batch_size: int) -> float:
     weights = {each.untyped_storage().data_ptr() for each in parameters}
     per_image: float = sum(count for address, count in saved.items() if address not in weights)
     per_image *= math.prod(size) / math.prod(probed)
-    return _PEAK_OVER_SAVED * per_image * batch_size + _BYTES_PER_PARAMETER * model.parameter_count()
+    return _PEAK_OVER_SAVED * per_image * batch_size + _weight_memory(model)
+
+
+def _weight_memory(model: Model) -> int:
+    return sum(
+        each.numel() * (_BYTES_PER_PARAMETER if each.requires_grad else _BYTES_PER_FROZEN_PARAMETER)
+        for each in model.parameters()
+    )

@@ -3,6 +3,7 @@
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import torch
 
@@ -13,6 +14,7 @@ from capsulate.errors import CapsulateError
 from capsulate.files import locked, write_atomically
 from capsulate.options import names_in
 from capsulate.training.devices import backend_of, routing_backend, thread_count, training_on
+from capsulate.training.feature_file import discard_features
 from capsulate.training.loop import Loop
 from capsulate.training.modes import has_statistics, norms_of
 from capsulate.training.peers import Peers
@@ -28,13 +30,14 @@ from capsulate.validation import require
 _BACKENDS = {"cpu": "the fused CPU kernel", "triton": "the Triton kernel", "reference": "the reference"}
 
 
-def start(plan: Plan, out: Path | None, peers: Peers) -> Run:
-    """Train in a new folder, on the leader's machine."""
+def start(plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None) -> Run:
+    """Train in a new folder, on the leader's machine. Runs keep a backbone's features together in `shared`."""
     dataset = plan.dataset
     with backend_of(plan.recipe), ExitStack() as held:
         trainer = Trainer(plan, peers)
         progress = Progress(dataset.fingerprint(), torch.get_num_threads(), recipe=plan.recipe.given())
         progress.pretrained_norms = [name for name, norm in norms_of(plan.model).items() if has_statistics(norm)]
+        progress.backbone = plan.recipe.architecture.get("backbone_description")
         state = State(progress, plan.model.state_dict())
         same = peers.from_leader(lambda: state.progress.fingerprint) == state.progress.fingerprint
         require(same, "The processes have read different data. Give every machine the same copy.")
@@ -51,7 +54,7 @@ def start(plan: Plan, out: Path | None, peers: Peers) -> Run:
             return folder
 
         folder = peers.from_leader(create)
-        _train(folder, trainer, state)
+        _train(folder, trainer, state, shared)
     return Run(folder)
 
 
@@ -62,6 +65,7 @@ def resume(
     device: str | None = None,
     data: str | None = None,
     dataset: Dataset | None = None,
+    shared: Path | None = None,
 ) -> Dataset | None:
     """Finish a run. Returns its data, or None if it had already finished. `dataset` saves loading that again."""
     with ExitStack() as held:
@@ -77,7 +81,7 @@ def resume(
         recipe = replace(stored, device=device or stored.device, data=data or stored.data)
         if dataset is None and data is None:
             require_in_place(recipe.data)
-        plan = make_plan(recipe, dataset=dataset)
+        plan = make_plan(recipe.described(state.progress.backbone), dataset=dataset)
         require(
             plan.dataset.fingerprint() == state.progress.fingerprint,
             f"The images or labels of {recipe.data} have changed since this run began. "
@@ -92,7 +96,7 @@ def resume(
             fits = recipe.minutes or state.progress.step // trainer.steps_per_epoch == len(state.progress.history)
             require(fits, f"The run began with another batch_size. Undo that edit of {folder / RECIPE_FILE}.")
             state.progress.recipe = stored.given()
-            _train(folder, trainer, state)
+            _train(folder, trainer, state, shared)
     return plan.dataset
 
 
@@ -123,18 +127,23 @@ def check_divergence(run: Run) -> None:
         console.warn(f"{cause} The model is that of epoch {metrics['chosen_epoch']}. Try a lower --learning-rate.")
 
 
-def _train(folder: Path, trainer: Trainer, state: State) -> None:
+def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None) -> None:
     recipe, dataset = trainer.plan.recipe, trainer.plan.dataset
     counts = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     console.notify(f"{dataset.name}: {counts}; {len(dataset.classes)} classes; input {shape}")
     name = " ".join(filter(None, [recipe.model, recipe.variant, ",".join(map(str, recipe.iterations or ()))]))
     routing = f", routing on {_BACKENDS[routing_backend(recipe, trainer.device)]}" if recipe.iterations else ""
-    console.notify(f"{name}: {trainer.model.parameter_count():,} parameters on {trainer.device}{routing}")
+    trained = sum(each.numel() for each in trainer.parameters.values())
+    frozen = f", {trained:,} of them trained," * (trained < trainer.model.parameter_count())
+    console.notify(f"{name}: {trainer.model.parameter_count():,} parameters{frozen} on {trainer.device}{routing}")
     console.notify(f"Writing {folder}" + (f", from step {state.progress.step:,}" if state.progress.step else ""))
     try:
-        with training_on(trainer.device):
-            Loop(folder, trainer, state).run()
+        with training_on(trainer.device), ExitStack() as held:
+            own = folder if trainer.peers.leads else Path(held.enter_context(TemporaryDirectory()))
+            Loop(folder, trainer, state).run(shared or own)
+            trainer.feed = trainer.images  # Windows keeps a file that is still mapped
+            discard_features(own)
     except KeyboardInterrupt:
         console.notify(f"Stopped, and saved. Go on with: capsulate resume {console.quoted(folder)}")
         raise

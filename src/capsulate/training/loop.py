@@ -11,9 +11,9 @@ import torch
 from capsulate import console
 from capsulate.data import Split
 from capsulate.files import write_json
-from capsulate.inference import Classifier, Evaluation
+from capsulate.inference import Evaluation
 from capsulate.inference.metrics import fit_temperature
-from capsulate.inference.model_file import MODEL_FILE
+from capsulate.inference.model_file import MODEL_FILE, write_model
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
@@ -22,6 +22,7 @@ from capsulate.training.state import Epoch, State
 from capsulate.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 60
+_SLOW_TO_SAVE = 20_000_000  # parameters, as of a backbone, under which an epoch of the head is quicker than a save
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU or among peers, where a check makes everything wait
 _IMAGES_FOR_TEMPERATURE = 1_000
 
@@ -34,13 +35,16 @@ class Loop:
     def __init__(self, folder: Path, trainer: Trainer, state: State) -> None:
         self.folder, self.trainer, self.state, self.progress = folder, trainer, state, state.progress
         self.recipe, self.dataset, self.peers = trainer.plan.recipe, trainer.plan.dataset, trainer.peers
-        self.saved_at = time.monotonic()
+        self.saved_at, self.saved_epoch = time.monotonic(), self.progress.chosen_epoch
+        self.is_large = trainer.model.parameter_count() > _SLOW_TO_SAVE
 
-    def run(self) -> None:
-        """Train from wherever the state stands, and write metrics.json last."""
+    def run(self, features: Path) -> None:
+        """Train from wherever the state stands, and write metrics.json last. A backbone's `features` go under there."""
         self.trainer.restore(self.state)
+        self.trainer.prepare(self.progress, features)
         if self.recipe.compile:
-            self.trainer.compile_now()
+            self.trainer.compile_now(self.progress)
+        self.saved_at = time.monotonic()
         stopped = None
         with deferred_interrupts() as interrupt:
             try:
@@ -53,6 +57,8 @@ class Loop:
             except _Diverged:
                 stopped = "diverged"
         if interrupt.is_set() and self.peers.size == 1:
+            if stopped != "diverged":
+                self._save()
             raise KeyboardInterrupt
         metrics = self._final_metrics(stopped or ("minutes" if self.progress.step < self.trainer.steps else "epochs"))
         self.peers.from_leader(lambda: self._finish(metrics))
@@ -72,7 +78,7 @@ class Loop:
         peak = self.recipe.learning_rate * plateau_factor(self.recipe, progress.accuracies)
         between_checks = 1 if trainer.device.type == "cpu" and self.peers.size == 1 else _STEPS_BETWEEN_CHECKS
         batches, steps = trainer.batches(epoch), self._planned_steps()
-        trainer.begin_epoch()
+        trainer.begin_epoch(progress)
         whole = math.ceil(60 * self.recipe.minutes) if self.recipe.minutes else trainer.steps
         with console.progress(self._title(epoch + 1), whole, self._position()) as advance:
             while done < len(batches) and progress.step < steps:
@@ -102,11 +108,11 @@ class Loop:
             raise _Diverged
 
     def _save_if_due(self, interrupt: Event) -> None:
-        due = time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
-        stop, save = self.peers.total(torch.tensor([interrupt.is_set(), due], dtype=torch.int32)).tolist()
+        asked = torch.tensor([interrupt.is_set(), self._is_save_due()], dtype=torch.int32)
+        stop, save = self.peers.total(asked).tolist()
         if stop or save:
             self._require_finite()
-            self.peers.from_leader(self._save_state)
+            self.peers.from_leader(self._save)
             self.saved_at = time.monotonic()
         if stop:
             raise KeyboardInterrupt
@@ -125,33 +131,33 @@ class Loop:
         accuracy = (logits.argmax(1) == split.labels).sum().item() / len(split) if validation else None
         number, loss = len(progress.history) + 1, progress.loss_sum / images
         # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
-        if chosen := accuracy is None or accuracy >= max(progress.accuracies, default=0):
+        if accuracy is None or accuracy >= max(progress.accuracies, default=0):
             self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
             progress.chosen_epoch, progress.temperature = number, fit_temperature(logits, split.labels)
         progress.history.append(Epoch(number, loss, accuracy, rate, round(progress.seconds, 3)))
         progress.loss_sum = 0.0
-
-        def save() -> None:
-            # The state goes last. A kill before it repeats this epoch, and writes the same files again.
-            if chosen:
-                self._save_model()
-            write_history(self.folder, progress.history)
-            self._save_state()
-
-        self.peers.from_leader(save)
-        self.saved_at = time.monotonic()
+        self.peers.from_leader(lambda: write_history(self.folder, progress.history))
+        if not self.is_large or self.peers.from_leader(self._is_save_due):
+            self.peers.from_leader(self._save)
+            self.saved_at = time.monotonic()
         score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
         console.notify(f"{self._title(number)}: loss {loss:.4f}{score}, {console.duration(progress.seconds)}")
 
-    def _save_state(self) -> None:
+    def _is_save_due(self) -> bool:
+        return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
+
+    def _save(self) -> None:
+        """The state goes last. A kill before it repeats some steps, and writes the same files again."""
+        if self.saved_epoch != self.progress.chosen_epoch:
+            self._save_model()
         self.trainer.store(self.state)
         self.state.write(self.folder / STATE_FILE)
 
     def _save_model(self) -> None:
-        model, dataset = self.trainer.model, self.dataset
-        Classifier(model, dataset.classes, dataset.preprocessing, self.progress.temperature).save(
-            self.folder / MODEL_FILE
-        )
+        model, dataset, progress = self.trainer.model, self.dataset, self.progress
+        path = self.folder / MODEL_FILE
+        write_model(path, model, dataset.classes, dataset.preprocessing, progress.temperature, self.state.best)
+        self.saved_epoch = progress.chosen_epoch
 
     def _evaluate(self, split: Split | None) -> Evaluation | None:
         if split is None or not self.state.best:
@@ -162,6 +168,8 @@ class Loop:
         progress, trainer = self.progress, self.trainer
         if self.state.best:
             trainer.model.load_state_dict(self.state.best)
+        if self.recipe.finetune:  # the features may be those of another epoch's backbone
+            trainer.feed = trainer.images
         validation, test = self._evaluate(self.dataset.val), self._evaluate(self.dataset.test)
         if seen := validation or test or self._evaluate(self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)):
             _warn_of_collapse(seen)
@@ -188,6 +196,8 @@ class Loop:
             self._save_model()
         write_history(self.folder, self.progress.history)
         write_json(self.folder / METRICS_FILE, metrics)
+        if self.is_large:
+            (self.folder / STATE_FILE).unlink()
 
 
 def _warn_of_collapse(evaluation: Evaluation) -> None:

@@ -3,7 +3,7 @@
 import os
 import time
 import uuid
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -65,15 +65,17 @@ class Peers:
         whole[self.rank :: self.size] = rows
         return self.total(whole)
 
-    def synchronized(self, module: nn.Module) -> nn.Module:
+    def synchronized(self, module: nn.Module, idle_parameters: bool) -> nn.Module:
         """`module`, with its gradients averaged over the peers."""
-        return module if self.size == 1 else nn.parallel.DistributedDataParallel(module)
+        if self.size == 1:
+            return module
+        return nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_parameters)
 
-    def adopt_buffers(self, module: nn.Module) -> None:
-        """Take the leader's BatchNorm statistics, so that all score the model which is saved."""
+    def adopt(self, tensors: Iterable[Tensor]) -> None:
+        """Take the leader's values."""
         if self.size > 1:
-            for buffer in module.buffers():
-                dist.broadcast(buffer, 0)
+            for tensor in tensors:
+                dist.broadcast(tensor.detach(), 0)
 
 
 @contextmanager
@@ -85,7 +87,7 @@ def joined() -> Iterator[Peers]:
     ours = not dist.is_initialized()
     if ours:
         store, rank, size = next(rendezvous("env://"))
-        store = dist.PrefixStore(_new_prefix(store, rank, size), store)  # type: ignore[attr-defined]
+        store = dist.PrefixStore(_new_prefix(store, rank, size), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:

@@ -16,6 +16,7 @@ from capsulate.inference.classifier import read_classifier
 from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
+from capsulate.training.defaults import fit_to_data
 from capsulate.training.devices import backend_of, choose_device
 from capsulate.training.peers import process_count
 from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
@@ -28,7 +29,7 @@ _IMAGES_TO_SEE = 25_000
 _AUTOMATIC_EPOCHS = 4, 100
 _IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS = 2_000, 2**25
 _PIXELS_WORTH_A_CHECK = 256**2
-_PARTS_OF_THE_CLASSES = "head.", "decoder."
+_PARTS_OF_THE_CLASSES = "head.", "decoder.", "probe."
 
 
 @dataclass(frozen=True)
@@ -39,13 +40,25 @@ class Plan:
 
 
 def choose_recipe(
-    recipe: str | os.PathLike[str] | None, changes: Mapping[str, Any]
+    recipe: str | os.PathLike[str] | None,
+    changes: Mapping[str, Any],
+    *,
+    by_data: bool = True,
+    also_asked: Mapping[str, Any] | None = None,
+    fetch: bool = True,
 ) -> tuple[Recipe, Classifier | None]:
-    """The recipe that a name or file and these changes make, and the model that it starts from, if any."""
+    """The recipe that a name or file and these changes make, and the model that it starts from, if any.
+
+    Without a recipe or a model to start from, and unless `by_data` is off, the data chooses the defaults.
+    """
     from_file, given = {} if recipe is None else read_recipe(os.fspath(recipe)), read_settings(changes)
     if (source := (from_file | given).get("start_from")) is None:
-        return compose(from_file, given), None
+        choice, later = by_data and recipe is None, read_settings(also_asked or {})
+        return fit_to_data(from_file, given, open_choice=choice, also_asked=later, fetch=fetch), None
     start = read_classifier(source)
+    for layer in from_file, given:
+        if layer.get("backbone") == "auto":
+            del layer["backbone"]
     absolute = {"start_from": str(Path(source).resolve())}
     # A run's own recipe names its start, and already holds all that was taken from it or changed.
     layers = (settings_of(start), from_file) if "start_from" in from_file else (from_file, settings_of(start))
@@ -75,7 +88,8 @@ def dataset_of(recipe: Recipe, *, to_train: bool = False) -> Dataset:
 
 def _build(recipe: Recipe, preprocessing: Preprocessing, classes: int) -> Model:
     def build() -> Model:
-        return create_model(recipe.model, preprocessing.input_shape, classes, **recipe.architecture)
+        model = create_model(recipe.model, preprocessing.input_shape, classes, **recipe.architecture)
+        return model.requires_grad_() if recipe.finetune else model
 
     require_room_for_weights(build)
     with torch.random.fork_rng(devices=[]):

@@ -1,7 +1,7 @@
 """Putting a recipe together: the model's defaults, then a recipe file, then a model to fine-tune, then flags."""
 
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,7 +9,7 @@ import tomli_w
 
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
-from capsulate.models import model_type, option_names
+from capsulate.models import ON_A_BACKBONE, model_type, option_names
 from capsulate.nn.routing import routing_for
 from capsulate.options import names_in
 from capsulate.training.recipe import Recipe
@@ -20,7 +20,7 @@ Settings = dict[str, Any]
 
 _SHIPPED = Path(__file__).with_name("recipes")
 _LARGEST_FILE = 1_000_000
-_OF_A_TRUNK = "trunk_widths", "trunk_strides", "trunk_depth", "windows", "strides"
+OF_A_TRUNK = "trunk_widths", "trunk_strides", "trunk_window", "trunk_depth", "windows", "strides"
 
 
 def shipped_recipes() -> list[str]:
@@ -62,18 +62,39 @@ def settings_of(classifier: Classifier) -> Settings:
 
 def compose(*layers: Mapping[str, Any]) -> Recipe:
     """Later layers win, all over the default recipe of the model that they end up with."""
+    layers = tuple(_on_their_backbone(layers))
     model = next((layer["model"] for layer in reversed(layers) if "model" in layer), Recipe.model)
     settings = read_recipe(f"default-{model_type(model).name}")
     for layer in layers:
         settings = {key: value for key, value in settings.items() if key not in _outdated(settings, layer)}
         settings |= _for_model(model, layer)
+    if settings.get("backbone") == "none":
+        require(not takes_backbone(model), f"The {model} model needs a backbone. Choose --model matrix or cnn.")
+        del settings["backbone"]
     return Recipe.of(by_layer(settings, model))
+
+
+def takes_backbone(model: str) -> bool:
+    return "backbone" in option_names(model)
+
+
+def _on_their_backbone(layers: Iterable[Mapping[str, Any]]) -> Iterator[Mapping[str, Any]]:
+    """From the layer that names a pretrained backbone on, `matrix` and `cnn` mean their heads."""
+    model, backbone = Recipe.model, "none"
+    for layer in layers:
+        model, backbone = layer.get("model", model), layer.get("backbone", backbone)
+        yield layer if backbone == "none" else {**layer, "model": ON_A_BACKBONE.get(model, model)}
 
 
 def by_layer(settings: Settings, model: str) -> Settings:
     """Iterations of "212" arrive as one number, and mean a digit for each layer of a matrix model."""
     iterations = settings.get("iterations", ())
-    if model == "matrix" and len(iterations) == 1 and len(settings.get("types", ())) != 1 and iterations[0] > 0:
+    if (
+        model in ("matrix", "capsule-head")
+        and len(iterations) == 1
+        and len(settings.get("types", ())) != 1
+        and iterations[0] > 0
+    ):
         return settings | {"iterations": tuple(map(int, str(iterations[0])))}
     return settings
 
@@ -83,7 +104,9 @@ def _for_model(model: str, layer: Mapping[str, Any]) -> Settings:
     other = layer.get("model", model)
     if other == model:
         return dict(layer)
-    shared = option_names(model) if {model, other} == {"matrix", "cnn"} else ["standardize"]
+    heads = takes_backbone(model), takes_backbone(other)
+    kin = all(heads) or {model, other} == {"matrix", "cnn"}
+    shared = option_names(model) if kin else [] if any(heads) else ["standardize"]
     dropped = {"model", *names_in("Architecture")}.difference(shared)
     return {key: value for key, value in layer.items() if key not in dropped}
 
@@ -91,8 +114,10 @@ def _for_model(model: str, layer: Mapping[str, Any]) -> Settings:
 def _outdated(settings: Settings, layer: Mapping[str, Any]) -> set[str]:
     """The settings that belonged to a trunk, a variant or a loss which `layer` replaces."""
     outdated: set[str] = set()
+    if layer.get("backbone", settings.get("backbone")) != settings.get("backbone"):
+        outdated.add("backbone_description")
     if layer.get("trunk", settings.get("trunk")) != settings.get("trunk"):
-        outdated.update(_OF_A_TRUNK)
+        outdated.update(OF_A_TRUNK)
     if "variant" in layer or "routing" in layer:
         variant = layer.get("variant", settings.get("variant", "normalized"))
         same = variant == settings.get("variant")

@@ -1,7 +1,7 @@
 """Everything that decides a run. Each option is a key of a recipe file, a flag of `train`, and a keyword."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, Literal, Self
 
 from capsulate.data import Augmentation, DataOptions
@@ -22,6 +22,7 @@ class Recipe(Augmentation, DataOptions):
 
     model: str = option("Model", "matrix, cnn, or another that `capsulate models` lists", "matrix")
     start_from: str | None = option("Model", "A run or model file to fine-tune")
+    finetune: bool = option("Model", "Also train a pretrained backbone, in the last third of the run", False)
     architecture: dict[str, Any] = field(default_factory=dict)  # the options that the model's own file declares
 
     epochs: int | None = option("Training", "Default: enough for the size of the data", within=(1, MOST_EPOCHS))
@@ -50,11 +51,13 @@ class Recipe(Augmentation, DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.decay < 1 or not self.decay_steps, "decay_steps has no effect without a decay below 1.")
+        require(self.backbone or not self.finetune, "finetune trains a pretrained backbone. Name one with --backbone.")
 
     @classmethod
     def of(cls, settings: Mapping[str, Any]) -> Self:
-        architecture = {name: settings[name] for name in names_in("Architecture") if settings.get(name) is not None}
-        others = {name: value for name, value in settings.items() if name not in names_in("Architecture")}
+        own = {each.name for each in fields(cls)}
+        architecture = {name: value for name, value in settings.items() if name not in own and value is not None}
+        others = {name: value for name, value in settings.items() if name in own}
         return cls(**others, architecture=architecture)
 
     def __getattr__(self, name: str) -> Any:
@@ -65,6 +68,11 @@ class Recipe(Augmentation, DataOptions):
     def given(self, section: Section | None = None) -> dict[str, Any]:
         """The values that are not None, of one section or of all."""
         return {name: value for name in names_in(section) if (value := getattr(self, name)) is not None}
+
+    def described(self, description: dict[str, Any] | None) -> Self:
+        """With the description of its pretrained backbone, so that none is fetched."""
+        known = {"backbone_description": description} if description else {}
+        return replace(self, architecture=self.architecture | known)
 
     def options(self) -> Options:
         return model_options(self.model, self.architecture)

@@ -43,7 +43,11 @@ def _read(name: str, value: Any) -> Any:
             value = _scalar(value)
         elif name == "color":
             value = value.strip().lower().replace("gray", "grey")
-        elif kind is Literal or name in _NAMES_IN_ANY_CASE:
+        elif (
+            (name == "backbone" and value.strip().lower() in ("auto", "none"))
+            or kind is Literal
+            or name in _NAMES_IN_ANY_CASE
+        ):
             value = value.strip().lower()
     if name == "size":
         value = value if isinstance(value, list | tuple) else [value]

@@ -35,9 +35,11 @@ class Progress:
     history: list[Epoch] = field(default_factory=list)
     chosen_epoch: int = 0
     temperature: float = 1.0
-    # Format 1 lacks these two.
+    # Format 1 lacks the rest.
     recipe: dict[str, Any] | None = None  # as the run began
     pretrained_norms: list[str] = field(default_factory=list)  # the BatchNorms that began with statistics
+    backbone: dict[str, Any] | None = None  # the description of a pretrained one
+    solved: bool = False  # its probe
 
     @property
     def accuracies(self) -> list[float]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,18 +11,19 @@ from torch import Tensor, nn
 
 from capsulate.data import Split
 from capsulate.errors import CapsulateError
-from capsulate.inference.classifier import infer_logits
 from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
-from capsulate.training.devices import choose_device, seed_generators
+from capsulate.training.devices import autocast, choose_device, seed_generators
+from capsulate.training.feeds import FeatureFeed, ImageFeed
 from capsulate.training.modes import frozen_modules, norms_of
 from capsulate.training.optimizers import Muon, optimizers_for, set_rate
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan
-from capsulate.training.state import State
+from capsulate.training.state import Progress, State
 from capsulate.validation import require
 
 _ORDER, _AUGMENTATION, _DROPOUT = range(3)
+FROZEN_SHARE = 2 / 3
 
 
 class Loss(nn.Module):
@@ -51,16 +53,19 @@ class Trainer:
         self.model = plan.model.to(self.device)
         require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / peers.size))
 
-        self.images, self.labels = train.images.to(self.device), train.labels.to(self.device)
+        self.labels = train.labels.to(self.device)
+        # Only a frozen backbone's features are needed on the device, and `prepare` brings those.
+        self.images = ImageFeed(plan, torch.device("cpu") if recipe.backbone and not recipe.finetune else self.device)
+        self.feed: ImageFeed | FeatureFeed = self.images
         self.generator = torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizers = optimizers_for(recipe, self.model)
         self.momenta: dict[Any, float] = {}  # of the BatchNorms that began without statistics
         rests = not recipe.trunk_rate_factor and (recipe.start_from or recipe.trunk == "backbone")
         self.frozen = frozen_modules(self.model, self.model.trunk_parameters() if rests else ())
-        self.loss: Callable[..., Tensor] = peers.synchronized(Loss(self.model))
+        self.loss: Callable[..., Tensor] = peers.synchronized(Loss(self.model), idle_parameters=recipe.finetune)
         if recipe.compile:
-            self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.images.is_cuda else None)
+            self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.labels.is_cuda else None)
 
     def _seed(self, *purpose: int) -> int:
         return int(np.random.SeedSequence([self.plan.recipe.seed, *purpose]).generate_state(1)[0])
@@ -74,14 +79,31 @@ class Trainer:
             order = torch.randperm(len(labels), generator=generator)
         return order.to(self.device).tensor_split(self.steps_per_epoch)
 
-    def begin_epoch(self) -> None:
+    def prepare(self, progress: Progress, folder: Path) -> None:
+        """Run a pretrained backbone over the data, keep its features under `folder`, and solve its probe."""
+        if self.plan.recipe.backbone and not (progress.solved and self._tunes(progress)):
+            self.feed = features = FeatureFeed(self.plan, folder)
+            if not progress.solved:
+                features.solve_probe()
+                progress.solved = True
+                self.peers.adopt(self.model.get_submodule("probe").parameters())
+
+    def _tunes(self, progress: Progress) -> bool:
+        """Whether the backbone learns in this epoch. It waits for the head, whose first gradients would harm it."""
+        recipe, done = self.plan.recipe, progress.history
+        late = recipe.minutes and done and done[-1].seconds >= FROZEN_SHARE * 60 * recipe.minutes
+        return recipe.finetune and bool(late or len(done) >= int(FROZEN_SHARE * (recipe.epochs or 0)))
+
+    def begin_epoch(self, progress: Progress) -> None:
+        if self._tunes(progress):
+            self.feed = self.images
         self.model.train()
         for module in self.frozen:
             module.eval()
 
-    def compile_now(self) -> None:
+    def compile_now(self, progress: Progress) -> None:
         """A pass for each size of batch that changes nothing, so that compiling does not count as training."""
-        self.begin_epoch()
+        self.begin_epoch(progress)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         for batch in {len(batch): batch for batch in self.batches(0)}.values():
             self._differentiate(batch, 0)
@@ -102,11 +124,11 @@ class Trainer:
     def _differentiate(self, batch: Tensor, step: int) -> Tensor:
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
         seed_generators(self.device, self._seed(_DROPOUT, step, self.peers.rank))
-        images = self.plan.recipe.augment(self.images[batch], self.plan.dataset.preprocessing, self.generator)
+        images = self.feed.batch(batch, self.generator)
         images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
         for optimizer in self.optimizers:
             optimizer.zero_grad()
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.plan.recipe.precision == "bfloat16"):
+        with autocast(self.plan.recipe, self.device):
             loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
         # Gradients are averaged over processes, whose shares may differ in size.
         (loss * (self.peers.size / len(batch))).backward()
@@ -114,12 +136,11 @@ class Trainer:
 
     def logits(self, split: Split) -> Tensor:
         """[N, classes], each image scored by one process."""
-        self.peers.adopt_buffers(self.model)
-        share = infer_logits(self.model, self.peers.share(split.images), self.plan.dataset.preprocessing)
-        return self.peers.gather(share, len(split))
+        self.peers.adopt(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
+        return self.peers.gather(self.feed.logits(split, self.peers), len(split))
 
     def is_finite(self) -> bool:
-        tensors = [*self.model.state_dict().values(), *self._moments().values()]
+        tensors = [*self.parameters.values(), *self.model.buffers(), *self._moments().values()]
         return bool(torch.stack([tensor.isfinite().all().to(self.device) for tensor in tensors]).all())
 
     def _moments(self) -> dict[str, Tensor]:

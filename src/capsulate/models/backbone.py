@@ -1,0 +1,206 @@
+"""A pretrained network of `transformers` as a trunk. Only that library's own classes ever run."""
+
+import inspect
+import json
+import math
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from capsulate.errors import CapsulateError
+from capsulate.models import hub
+from capsulate.models.base import Shape
+from capsulate.validation import require
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+
+_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
+_USUAL_STRIDE = 32
+_LARGEST_GRID = 7
+_MOST_EXTRA_TOKENS = 8  # the class token, and registers
+# Labels are of no use here, and the others can name code or files to load.
+_UNWANTED = "id2label", "label2id", "implementation", "quantization", "transformers_", "dtype", "auto_map"
+
+
+def describe(name: str) -> dict[str, Any]:
+    """All but the weights: the `network`'s configuration, each channel's `mean` and `spread`, and its own `side`."""
+    config = hub.read_json(name, "config.json")
+    if config is None:
+        raise CapsulateError(f"The backbone {name} has no config.json. Give a folder that save_pretrained wrote.")
+    require(
+        "auto_map" not in config,
+        f"The backbone {name} needs code of its own, which Capsulate never runs. Choose one that transformers has.",
+    )
+    network = _configuration(name, config.get("vision_config") or config)[1]
+    processor = hub.read_json(name, "preprocessor_config.json") or {}
+    rules: dict[str, Any] = _IMAGENET | {"size": getattr(network, "image_size", 224)}
+    rules |= {key: value for key, value in processor.items() if value is not None}
+    try:
+        size = rules["crop_size" if rules.get("do_center_crop", True) and "crop_size" in rules else "size"]
+        sides = size.values() if isinstance(size, dict) else size if isinstance(size, list | tuple) else [size]
+        scale = 255 * rules.get("rescale_factor", 1 / 255) if rules.get("do_rescale", True) else 255
+        mean, spread = (rules["image_mean"], rules["image_std"]) if rules.get("do_normalize", True) else (0, 1)
+        return {
+            "network": _wanted(json.loads(network.to_json_string(use_diff=False))),
+            "mean": (np.atleast_1d(mean) / scale).tolist(),
+            "spread": (np.atleast_1d(spread) / scale).tolist(),
+            "bgr": bool(rules.get("do_flip_channel_order")),
+            "side": int(min(filter(None, sides))),
+        }
+    except (TypeError, ValueError, ArithmeticError) as error:
+        raise CapsulateError(f"preprocessor_config.json of the backbone {name} is damaged: {error}.") from error
+
+
+def suitable_side(description: Mapping[str, Any], side: float) -> int:
+    """For images of this side: whole patches, from half of the backbone's own side to all of it."""
+    patch, own = _patch(description["network"]), description["side"]
+    return int(min(max(round(side / patch), math.ceil(own / 2 / patch)) * patch, own))
+
+
+class Backbone(nn.Module):
+    """Images [N, 1 or 3, H, W] in [0, 1] to features [N, 1 + rows * columns, width]: the class token, then the grid.
+
+    A network without a class token gives the grid's mean there. The weights are arbitrary until some are loaded. They
+    are stored under their published names, since `transformers` renames its modules between versions.
+    """
+
+    mean: Tensor
+    spread: Tensor
+
+    def __init__(self, name: str, description: Mapping[str, Any], input_shape: Shape) -> None:
+        from transformers.initialization import no_init_weights
+
+        super().__init__()
+        self.name, self.bgr, self.patch = name, description["bgr"], _patch(description["network"])
+        self.kind, config = _configuration(name, description["network"])
+        self.channels = getattr(config, "num_channels", 3)
+        require(
+            input_shape[0] in (1, self.channels),
+            f"The backbone {name} reads {self.channels} channels, and these images have {input_shape[0]}. "
+            "Choose --color, or --backbone none.",
+        )
+        for key in "mean", "spread":
+            self.register_buffer(key, torch.tensor(description[key]).view(-1, 1, 1), persistent=False)
+        self.building = _accepted(self.kind.__init__, add_pooling_layer=False)
+        self.calling = _accepted(self.kind.forward, interpolate_pos_encoding=True)
+        try:
+            with no_init_weights(), torch.no_grad():
+                self.network = self.kind(config, **self.building).eval().requires_grad_(False)
+                token, grid = self._outputs(torch.zeros(1, *input_shape))
+        except (RuntimeError, ValueError, TypeError, AttributeError) as error:
+            raise CapsulateError(
+                f"The backbone {name} cannot read images of {input_shape[1]}×{input_shape[2]}: "
+                f"{str(error).splitlines()[0]:.200}. Try --size {description['side']}."
+            ) from error
+        self.width, self.grid = token.shape[1], [min(side, _LARGEST_GRID) for side in grid.shape[2:]]
+        self.register_state_dict_post_hook(Backbone._to_published_names)  # type: ignore[no-untyped-call]
+        self.register_load_state_dict_pre_hook(Backbone._from_published_names)  # type: ignore[no-untyped-call]
+
+    def load_pretrained(self) -> None:
+        self.load_state_dict({f"network.{key}": value for key, value in hub.read_weights(self.name).items()})
+
+    def train(self, mode: bool = True) -> Self:
+        """Even while it is fine-tuned it keeps its statistics, and drops nothing out."""
+        return super().train(False)
+
+    def forward(self, images: Tensor) -> Tensor:
+        token, grid = self._outputs(images)
+        pooled = F.adaptive_avg_pool2d(grid, self.grid)  # type: ignore[arg-type]
+        return torch.cat([token[:, None], pooled.flatten(2).mT], 1)
+
+    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """[N, width] and [N, width, rows, columns]."""
+        pixels = ((images.flip(1) if self.bgr else images).expand(-1, self.channels, -1, -1) - self.mean) / self.spread
+        hidden: Tensor = self.network(pixel_values=pixels, return_dict=True, **self.calling).last_hidden_state
+        if hidden.ndim == 4:
+            return hidden.mean((2, 3)), hidden
+        rows, columns = (side // self.patch for side in images.shape[2:])
+        while rows * columns > hidden.shape[1]:  # as where stages merge patches
+            rows, columns = -(-rows // 2), -(-columns // 2)
+        if (extra := hidden.shape[1] - rows * columns) > _MOST_EXTRA_TOKENS:
+            raise ValueError(f"its {hidden.shape[1]} tokens form no grid")
+        return hidden[:, 0] if extra else hidden.mean(1), hidden[:, extra:].mT.unflatten(2, (rows, columns))
+
+    def _to_published_names(self, weights: dict[str, Tensor], prefix: str, _: object) -> None:
+        from transformers.core_model_loading import revert_weight_conversion
+
+        published = revert_weight_conversion(self.network, _taken(weights, prefix := f"{prefix}network."))
+        weights.update({prefix + key: value for key, value in published.items()})
+
+    def _from_published_names(self, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
+        given = _taken(weights, prefix := f"{prefix}network.")
+        with _quietly(), torch.random.fork_rng(devices=[]):
+            loaded, faults = self.kind.from_pretrained(
+                None,
+                config=self.network.config,
+                state_dict=given,
+                dtype=torch.float32,
+                ignore_mismatched_sizes=True,
+                output_loading_info=True,
+                **self.building,
+            )
+        if lacking := sorted([*faults["missing_keys"], *(key for key, *_ in faults["mismatched_keys"])]):
+            raise CapsulateError(f"The weights of the backbone {self.name} do not fit its configuration: {lacking[0]}.")
+        weights.update({prefix + key: value for key, value in loaded.state_dict().items()})
+
+
+def _configuration(name: str, values: Mapping[str, Any]) -> tuple[Any, Any]:
+    """The network's class, and its configuration. `values` may come from a stranger's file."""
+    from transformers import CONFIG_MAPPING, MODEL_MAPPING
+
+    kind, values = str(values.get("model_type")), _wanted(values)
+    unfit = CapsulateError(
+        f"The backbone {name} ({kind}) is no plain image encoder, and may be a text model. "
+        f"Choose one such as {DEFAULT_BACKBONE}."
+    )
+    require(
+        kind in CONFIG_MAPPING and "timm" not in kind,
+        f"The backbone {name} is of no architecture that transformers has, so it needs code of its own, which "
+        f"Capsulate never runs. Choose one such as {DEFAULT_BACKBONE}.",
+    )
+    # A network that is made of others would fetch them, and one that hides patches would give other features each time.
+    if CONFIG_MAPPING[kind].sub_configs or CONFIG_MAPPING[kind] not in MODEL_MAPPING or "mask_ratio" in values:
+        raise unfit
+    network = MODEL_MAPPING[CONFIG_MAPPING[kind]]
+    if getattr(network, "main_input_name", None) != "pixel_values":
+        raise unfit
+    try:
+        with _quietly():
+            return network, CONFIG_MAPPING[kind].from_dict(values)
+    except Exception as error:  # its checks raise errors of their own
+        raise CapsulateError(f"config.json of {name} is damaged: {' '.join(str(error).split())}") from error
+
+
+def _wanted(config: Mapping[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in config.items() if key[:1] != "_" and not any(w in key for w in _UNWANTED)}
+
+
+def _patch(config: Mapping[str, Any]) -> int:
+    return patch if isinstance(patch := config.get("patch_size"), int) and patch > 0 else _USUAL_STRIDE
+
+
+def _accepted(function: Any, **arguments: bool) -> dict[str, bool]:
+    return {name: value for name, value in arguments.items() if name in inspect.signature(function).parameters}
+
+
+def _taken(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
+    return {key.removeprefix(prefix): weights.pop(key) for key in list(weights) if key.startswith(prefix)}
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """It would draw a bar, and list the classifier's weights that a backbone leaves out."""
+    from transformers.utils import logging
+
+    level, hook = logging.get_verbosity(), logging.set_tqdm_hook(lambda _, items, __: logging.EmptyTqdm(*items))
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)
+        logging.set_tqdm_hook(hook)

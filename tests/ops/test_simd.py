@@ -1,0 +1,71 @@
+"""The vector operations under the CPU kernels, against NumPy."""
+
+import shutil
+from pathlib import Path
+
+import numpy as np
+import pytest
+from numba import njit
+from scipy.special import softmax
+
+from capsulate.ops import em_routing
+from capsulate.ops.simd.grids import lanes_below, span, vectors
+from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, maximum, outer, sum_each, transpose, zeros
+
+
+@njit
+def compute(left, right, results):
+    a, b, out = vectors(left, ()), vectors(right, ()), vectors(results, (8,))
+    x, y, whole = a[span(0, 8)], b[span(0, 8)], span(0, 8)
+    out[0, whole] = (x + 2.0) * y - x / (y * y + 1.0) + zeros(8)
+    out[1, whole] = maximum(x, b[3])
+    out[2, whole] = transpose(x)
+    out[3, whole] = outer(a[span(0, 2)], b[span(0, 4)])
+    odds = exp(x - lane_max(x))
+    out[4, whole] = odds / lane_sum(odds)
+    out[5, 0] = fold(x)
+    out[5, 1] = sum_each(x)
+    out[6, whole] = exp(-20.0 * y * y)
+    out[7, lanes_below(0, 3)] = x
+
+
+@pytest.fixture(scope="module")
+def computed():
+    x, y = np.random.default_rng(0).normal(size=(2, 8, 8)).astype(np.float32)
+    compute(x.ravel(), y.ravel(), (results := np.zeros((8, 8, 8), np.float32)).ravel())
+    return x, y, results
+
+
+def test_arithmetic_broadcasts_numbers_and_single_vectors(computed):
+    x, y, results = computed
+    np.testing.assert_allclose(results[0], (x + 2) * y - x / (y * y + 1), atol=1e-6)
+    np.testing.assert_array_equal(results[1], np.maximum(x, y[3]))
+    np.testing.assert_array_equal(results[3], (x[:2, None] * y[:4]).reshape(8, 8))
+
+
+def test_lanes_are_moved_and_summed(computed):
+    x, _, results = computed
+    np.testing.assert_array_equal(results[2], x.T)
+    np.testing.assert_allclose(results[4], softmax(x, 1), rtol=1e-5)
+    np.testing.assert_allclose(results[5, :2], [x.sum(0), x.sum(1)], atol=1e-6)
+
+
+def test_the_exponential_is_exact_and_then_zero(computed):
+    _, y, results = computed
+    power = -20 * y.astype(float) ** 2
+    assert (power < -50).any()
+    np.testing.assert_allclose(results[6], np.exp(power) * (power >= -50), rtol=2e-5)
+
+
+def test_a_partial_store_leaves_the_rest_alone(computed):
+    x, _, results = computed
+    np.testing.assert_array_equal(results[7], x * (np.arange(8) < 3)[:, None])
+
+
+def test_every_source_of_an_operator_renews_its_cached_kernels():
+    from capsulate.ops.simd.compiler import source_digest
+
+    copy = shutil.copytree(Path(em_routing.__file__).parent, Path("operator"))
+    before = source_digest(copy)
+    (copy / "step.py").write_text((copy / "step.py").read_text().replace("1e-8", "1e-6"))
+    assert source_digest(copy) != before
