@@ -45,7 +45,8 @@ from capsulate.cli import main
 
 pathlib.Path("mine.toml").write_text('model = "loud"\\nloudness = 3')
 quick = ["train", sys.argv[1], "--epochs", "1", "--no-report"]
-for words in "--help", "--model loud --loudness 2 --out flag", "--recipe mine.toml --out key", "--model loud --loudness 12":
+flag = "--model loud --loudness"
+for words in "--help", f"{flag} 2 --out flag", "--recipe mine.toml --out key", f"{flag} 12":
     with contextlib.suppress(SystemExit), contextlib.redirect_stderr(sys.stdout):
         main(quick + words.split())
 capsulate.train(sys.argv[1], model="loud", loudness=4, epochs=1, out="keyword", report=False)

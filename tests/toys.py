@@ -2,6 +2,7 @@
 
 import os
 import re
+import socket
 import subprocess
 import sys
 from pathlib import Path
@@ -39,9 +40,9 @@ def patterns(classes, each, side=22, seed=0):
     return (170 * clean[labels] + 85 * noise).astype(np.uint8), labels
 
 
-def write_photos(root, names=("cat", "dog", "owl"), counts=(("train", 24), ("test", 5)), suffix="png"):
+def write_photos(root, names=("cat", "dog", "owl"), counts=(("train", 24), ("test", 5)), suffix="png", side=22):
     for seed, (split, each) in enumerate(counts):
-        for index, (image, label) in enumerate(zip(*patterns(len(names), each, seed=seed), strict=True)):
+        for index, (image, label) in enumerate(zip(*patterns(len(names), each, side, seed), strict=True)):
             (root / split / names[label]).mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(root / split / names[label] / f"{index}.{suffix}")
     return root
@@ -82,6 +83,13 @@ def python(*arguments, **environment):
     )
     assert done.returncode == 0, done.stderr
     return done.stdout
+
+
+def torchrun(*arguments):
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
+    return python("-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=f"{ROOT / 'tests'}:{ROOT / 'src'}")
 
 
 def example(page, name):

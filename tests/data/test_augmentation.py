@@ -114,3 +114,37 @@ def test_the_host_never_waits_for_the_device():
 def test_bad_amounts_are_named(name, value):
     with pytest.raises(CapsulateError, match=name):
         Augmentation(**{name: value})
+
+
+def changed(images, **amounts):
+    preprocessing = Preprocessing(*images.shape[2:], images.shape[1])
+    return Augmentation(**amounts).augment(images, preprocessing, torch.Generator().manual_seed(0))
+
+
+def test_inset_moves_and_shrinks_but_keeps_every_corner():
+    images = torch.zeros(200, 4, 40, 60, dtype=torch.uint8)
+    for channel, (top, left) in enumerate([(1, 1), (1, 55), (35, 1), (35, 55)]):
+        images[:, channel, top : top + 4, left : left + 4] = 255
+    result = changed(images, inset=0.3)
+    areas = result.sum((2, 3)) / 16
+    assert 0.45 < areas.min() < 0.55 < 0.95 < areas.max() < 1.05
+    assert result[:, 0].sum(1).argmax(1).max() > 12
+
+
+def test_color_jitter_keeps_the_hue_and_stays_within_its_amount():
+    result = changed(
+        torch.tensor([120, 100, 80], dtype=torch.uint8).view(1, 3, 1, 1).repeat(300, 1, 2, 2), color_jitter=0.2
+    )
+    red, green, blue = 255 * result[:, :, 0, 0].T
+    torch.testing.assert_close(red - green, green - blue, atol=1e-3, rtol=0)
+    assert 80 <= green.min() < 82 < 118 < green.max() <= 120
+    assert 0.64 <= ((red - green) / green / 0.2).min() < 0.75
+
+
+def test_erasing_covers_one_rectangle_in_its_share_of_the_images(noise):
+    images = torch.from_numpy(noise(400, 1, 40, 20))
+    covered = (changed(images, erase=0.25) != images / 255)[:, 0]
+    rows, columns = covered.any(2).sum(1), covered.any(1).sum(1)
+    assert torch.equal(covered.sum((1, 2)), rows * columns)
+    assert 80 < (rows > 0).sum() < 120
+    assert (rows.max(), columns.max()) == (20, 10)

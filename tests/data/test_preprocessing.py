@@ -191,7 +191,7 @@ def test_preprocessing_survives_json():
 
 
 @pytest.mark.parametrize(
-    "change", [{"height": 0}, {"width": "8"}, {"width": 10**6}, {"channels": 2}, {"fit": []}, {"margin": -1}, {"x": 1}]
+    "change", [{"height": 0}, {"width": "8"}, {"width": 10**6}, {"channels": 0}, {"fit": []}, {"margin": -1}, {"x": 1}]
 )
 def test_damaged_preprocessing_is_refused(change):
     with pytest.raises(CapsulateError):

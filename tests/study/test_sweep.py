@@ -99,7 +99,7 @@ def test_a_vector_model_is_swept_too(photos):
 @pytest.mark.parametrize(
     ("settings", "message"),
     [
-        ({"iterations": []}, "Give the schedules"),
+        ({"iterations": ["0"]}, "at least 1"),
         ({"iterations": ["212", "21"]}, "takes 3 values"),
         ({"variants": ["hasany"]}, "Did you mean hasani"),
         ({"threshold": 87}, "such as 0.87"),

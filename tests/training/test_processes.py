@@ -1,21 +1,13 @@
 """Two CPU processes under torchrun, on loopback."""
 
-import socket
 from pathlib import Path
 
 import torch
-from toys import QUICK, ROOT, as_flags, python, weights_of
+from toys import QUICK, as_flags, torchrun, weights_of
 
 import capsulate
 
 WORKER = Path(__file__).with_name("ddp_worker.py")
-
-
-def torchrun(*arguments):
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    options = "--nproc-per-node=2", "--master-addr=127.0.0.1", f"--master-port={port}"
-    return python("-m", "torch.distributed.run", *options, *arguments, PYTHONPATH=f"{ROOT / 'tests'}:{ROOT / 'src'}")
 
 
 def test_two_processes_give_the_gradients_and_scores_of_one(photos):

@@ -19,6 +19,7 @@ class Augmentation(Settings):
     rotate: float = option("Augmentation", "Random rotation, up to so many degrees", 0.0, within=(0, 180))
     scale: float = option("Augmentation", "Random zoom, up to this fraction", 0.0, fraction=True)
     shift: float = option("Augmentation", "Random shift, up to this fraction of the side", 0.0, fraction=True)
+    flip: bool = option("Augmentation", "Mirror half of the images", False)
     inset: float = option(
         "Augmentation",
         "Shrink by up to this fraction, and move within the frame",
@@ -29,7 +30,6 @@ class Augmentation(Settings):
         "Augmentation", "Random brightness, contrast and saturation, up to this fraction", 0.0, fraction=True
     )
     erase: float = option("Augmentation", "Cover a random rectangle in this share of the images", 0.0, within=(0, 1))
-    flip: bool = option("Augmentation", "Mirror half of the images", False)
 
     @property
     def changes_images(self) -> bool:

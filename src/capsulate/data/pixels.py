@@ -154,15 +154,17 @@ def _as_array(source: object) -> NDArray[Any]:
         source = (source.float() if source.is_floating_point() else source).numpy(force=True)
     if not isinstance(source, np.ndarray):
         raise UnreadableImageError(f"it is of type {type(source).__name__}; pass a path, a PIL image or an array")
-    if source.dtype.kind not in "buif" or not source.size:
-        raise UnreadableImageError(f"it holds {source.dtype}, not numbers" if source.size else "it has no pixels")
+    if source.dtype.kind not in "buif":
+        raise UnreadableImageError(f"it holds {source.dtype}, not numbers")
+    if not source.size:
+        raise UnreadableImageError(f"its shape {list(source.shape)} holds no pixels")
     return source
 
 
 def _from_array(source: object) -> Image.Image:
     array = channels_last(_as_array(source)[None], prefer_first=isinstance(source, torch.Tensor))[0]
     if array.shape[2] > 4:
-        raise UnreadableImageError(f"it has {array.shape[2]} channels, and a picture has 1 to 4 channels")
+        raise UnreadableImageError(f"its shape has {array.shape[2]} channels, and a picture has 1 to 4")
     if array.shape[0] * array.shape[1] > MAX_PIXELS:
         raise UnreadableImageError(_TOO_LARGE)
     return Image.fromarray(_eight_bit(array[..., 0] if array.shape[2] == 1 else array))

@@ -22,6 +22,7 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _USUAL_STRIDE = 32
 _LARGEST_GRID = 7
+_INNER_DEPTH = 0.75
 _MOST_EXTRA_TOKENS = 8  # the class token, and registers
 # Labels are of no use here, and the others can name code or files to load.
 _UNWANTED = "id2label", "label2id", "implementation", "quantization", "transformers_", "dtype", "auto_map"
@@ -65,8 +66,9 @@ def suitable_side(description: Mapping[str, Any], side: float) -> int:
 class Backbone(nn.Module):
     """Images [N, 1 or 3, H, W] in [0, 1] to features [N, 1 + rows * columns, width]: the class token, then the grid.
 
-    A network without a class token gives the grid's mean there. The weights are arbitrary until some are loaded. They
-    are stored under their published names, since `transformers` renames its modules between versions.
+    A network without a class token gives the grid's mean there. The width is that of the last layer, and then of an
+    inner one, which has kept more of the texture. The weights are arbitrary until some are loaded. They are stored
+    under their published names, since `transformers` renames its modules between versions.
     """
 
     mean: Tensor
@@ -91,13 +93,14 @@ class Backbone(nn.Module):
         try:
             with no_init_weights(), torch.no_grad():
                 self.network = self.kind(config, **self.building).eval().requires_grad_(False)
-                token, grid = self._outputs(torch.zeros(1, *input_shape))
+                grids = [grid for _, grid in self._outputs(torch.zeros(1, *input_shape))]
         except (RuntimeError, ValueError, TypeError, AttributeError) as error:
             raise CapsulateError(
                 f"The backbone {name} cannot read images of {input_shape[1]}×{input_shape[2]}: "
                 f"{str(error).splitlines()[0]:.200}. Try --size {description['side']}."
             ) from error
-        self.width, self.grid = token.shape[1], [min(side, _LARGEST_GRID) for side in grid.shape[2:]]
+        self.widths = [grid.shape[1] for grid in grids]
+        self.width, self.grid = sum(self.widths), [min(side, _LARGEST_GRID) for side in grids[0].shape[2:]]
         self.register_state_dict_post_hook(Backbone._to_published_names)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(Backbone._from_published_names)  # type: ignore[no-untyped-call]
 
@@ -109,17 +112,26 @@ class Backbone(nn.Module):
         return super().train(False)
 
     def forward(self, images: Tensor) -> Tensor:
-        token, grid = self._outputs(images)
-        pooled = F.adaptive_avg_pool2d(grid, self.grid)  # type: ignore[arg-type]
-        return torch.cat([token[:, None], pooled.flatten(2).mT], 1)
+        parts = []
+        for token, grid in self._outputs(images):
+            pooled = F.adaptive_avg_pool2d(grid, self.grid)  # type: ignore[arg-type]
+            parts.append(torch.cat([token[:, None], pooled.flatten(2).mT], 1))
+        return torch.cat(parts, -1)
 
-    def _outputs(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """[N, width] and [N, width, rows, columns]."""
+    def _outputs(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+        """For each of the two layers, [N, width] and [N, width, rows, columns]."""
         pixels = ((images.flip(1) if self.bgr else images).expand(-1, self.channels, -1, -1) - self.mean) / self.spread
-        hidden: Tensor = self.network(pixel_values=pixels, return_dict=True, **self.calling).last_hidden_state
+        outputs = self.network(pixel_values=pixels, return_dict=True, output_hidden_states=True, **self.calling)
+        inner = outputs.hidden_states[round(_INNER_DEPTH * (len(outputs.hidden_states) - 1))]
+        inner = inner.movedim(1, -1) if inner.ndim == 4 else inner
+        inner = F.layer_norm(inner, inner.shape[-1:])  # a few of its tokens can be a hundred times the others
+        inner = inner.movedim(-1, 1) if inner.ndim == 4 else inner
+        return [self._token_and_grid(hidden, *images.shape[2:]) for hidden in (outputs.last_hidden_state, inner)]
+
+    def _token_and_grid(self, hidden: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
         if hidden.ndim == 4:
             return hidden.mean((2, 3)), hidden
-        rows, columns = (side // self.patch for side in images.shape[2:])
+        rows, columns = height // self.patch, width // self.patch
         while rows * columns > hidden.shape[1]:  # as where stages merge patches
             rows, columns = -(-rows // 2), -(-columns // 2)
         if (extra := hidden.shape[1] - rows * columns) > _MOST_EXTRA_TOKENS:

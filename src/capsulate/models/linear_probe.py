@@ -37,16 +37,17 @@ class BackboneOptions(Options):
 
 
 class Centring(nn.Module):
-    """Features [N, 1 + positions, width] about their mean. One scale for all channels keeps the backbone's metric."""
+    """Features [N, 1 + positions, width] about their mean. One scale for a whole layer keeps its metric."""
 
     token: Tensor
     grid: Tensor
     scale: Tensor
 
-    def __init__(self, width: int) -> None:
+    def __init__(self, widths: list[int]) -> None:
         super().__init__()
-        for name, value in ("token", torch.zeros(width)), ("grid", torch.zeros(width)), ("scale", torch.ones(())):
-            self.register_buffer(name, value)
+        self.widths = widths
+        for name, value in ("token", 0.0), ("grid", 0.0), ("scale", 1.0):
+            self.register_buffer(name, torch.full([sum(widths)], value))
 
     def fit(self, features: Tensor) -> None:
         """Once only: the layers above come to depend on it."""
@@ -54,11 +55,13 @@ class Centring(nn.Module):
             return
         self.token.copy_(features[:, 0].mean(0))
         self.grid.copy_(features[:, 1:].mean((0, 1)))
-        self.scale.copy_((features[:, 1:] - self.grid).square().mean().clamp_min(1e-12).rsqrt())
+        variances = (features[:, 1:] - self.grid).square().mean((0, 1)).split(self.widths)
+        self.scale.copy_(torch.cat([each.mean().clamp_min(1e-12).rsqrt().expand_as(each) for each in variances]))
 
     def summary(self, features: Tensor) -> Tensor:
-        """[N, 2 * width]: the class token and the mean token."""
-        return torch.cat([features[:, 0] - self.token, features[:, 1:].mean(1) - self.grid], 1) * self.scale
+        """[N, 2 * its width]: the last layer's class token and mean token."""
+        both = torch.stack([features[:, 0] - self.token, features[:, 1:].mean(1) - self.grid], 1) * self.scale
+        return both[..., : self.widths[0]].flatten(1)
 
     def tokens(self, features: Tensor) -> Tensor:
         return (features[:, 1:] - self.grid) * self.scale
@@ -114,7 +117,7 @@ class LinearProbe(Model):
             trunk.load_pretrained()
         super().__init__(input_shape, classes, replace(options, backbone=name, backbone_description=description))
         self.trunk, self.feature_shape = trunk, (1 + math.prod(trunk.grid), trunk.width)
-        self.centring, self.probe = Centring(trunk.width), Probe(2 * trunk.width, classes)
+        self.centring, self.probe = Centring(trunk.widths), Probe(2 * trunk.widths[0], classes)
 
     def encode(self, images: Tensor) -> Tensor:
         """[N, *feature_shape], which is also accepted."""

@@ -33,8 +33,8 @@ class TrunkOptions(LayerOptions):
 
     trunk: Trunk = option("Architecture", "stem, plain or residual", "stem")
     trunk_widths: tuple[int, ...] = option("Architecture", "Maps in each stage of the trunk", (), within=(1, 4096))
-    trunk_strides: tuple[int, ...] = option("Architecture", "The stride of each stage", (), within=(1, 128))
-    trunk_window: int | None = option("Architecture", "The window of the trunk's first convolution", within=(1, 129))
+    trunk_strides: tuple[int, ...] = option("Architecture", "The stride of each stage", (), within=(1, 256))
+    trunk_window: int | None = option("Architecture", "The window of the trunk's first convolution", within=(1, 511))
     trunk_depth: int | None = option("Architecture", "Convolutions in a residual stage or dense block", within=(1, 128))
 
     def __post_init__(self) -> None:

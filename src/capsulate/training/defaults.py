@@ -117,7 +117,7 @@ def _on_backbone(recipe: Recipe, survey: _Survey | None, fetch: bool, chosen: bo
 
 
 def _from_scratch(survey: _Survey, asked: Settings, composed: Callable[[Settings], Recipe]) -> Recipe:
-    """An option that shapes the trunk keeps the model's own defaults, apart from strides that fit the input."""
+    """Named data, or an option that shapes the trunk, keeps the model's own defaults. `none` still fits its strides."""
     defaults: Settings = {}
     side = USUAL_SIDE
     if not survey.catalog.usual and {"trunk", *OF_A_TRUNK}.isdisjoint(asked):
@@ -136,8 +136,13 @@ def _from_scratch(survey: _Survey, asked: Settings, composed: Callable[[Settings
     size = choose_preprocessing(survey.catalog, recipe, least, side).input_shape[1:]
     first, *others = options.trunk_strides or [0]
     factor = min(round(math.sqrt(math.prod(size)) / _SIDE_PER_STRIDE), min(size) // least)
-    if first and factor > 1 and "trunk_strides" not in asked and (defaults or max(size) > 64):
-        # The window is wider than the stride, so that every pixel is seen.
-        defaults |= {"trunk_strides": (first * factor, *others), "trunk_window": max(first * factor, 2) // 2 * 2 + 1}
+    if (
+        first
+        and factor > 1
+        and "trunk_strides" not in asked
+        and (defaults or (asked.get("backbone") == "none" and max(size) > 64))
+    ):
+        stride = first * factor  # with a window that reaches the last pixel, whatever the side
+        defaults |= {"trunk_strides": (stride, *others), "trunk_window": 2 * stride - 1}
     fitted = {key: value for key, value in defaults.items() if key in OF_A_TRUNK and key not in asked}
     return replace(recipe, size=size, architecture=recipe.architecture | fitted)

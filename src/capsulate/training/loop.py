@@ -150,6 +150,9 @@ class Loop:
         """The state goes last. A kill before it repeats some steps, and writes the same files again."""
         if self.saved_epoch != self.progress.chosen_epoch:
             self._save_model()
+        self._save_state()
+
+    def _save_state(self) -> None:
         self.trainer.store(self.state)
         self.state.write(self.folder / STATE_FILE)
 
