@@ -1,15 +1,33 @@
+import os
 from typing import NamedTuple
 
 import pytest
+from filelock import FileLock
 from toys import QUICK, write_photos
 
 import capsulate
+from capsulate.ops.backend import kernels
 
 
 class Finished(NamedTuple):
     status: int
     out: str
     err: str
+
+
+def pytest_configure(config):
+    """Workers inherit this. With a thread for every core in each, they would mostly wait for each other."""
+    if config.getoption("numprocesses", None):
+        os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _kernels_compiled_once(tmp_path_factory):
+    """Each worker compiles another kernel into the cache, and then loads the rest."""
+    if worker := os.environ.get("PYTEST_XDIST_WORKER"):
+        for operator in ["em_routing", "dynamic_routing"][:: -1 if int(worker[2:]) % 2 else 1]:
+            with FileLock(tmp_path_factory.getbasetemp().parent / f"{operator}.lock"):
+                kernels(operator, "cpu").warm_up(True)
 
 
 @pytest.fixture(autouse=True)
