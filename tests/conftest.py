@@ -1,3 +1,4 @@
+import gc
 import os
 from typing import NamedTuple
 
@@ -19,6 +20,12 @@ def pytest_configure(config):
     """Workers inherit this. With a thread for every core in each, they would mostly wait for each other."""
     if config.getoption("numprocesses", None):
         os.environ |= {"OMP_NUM_THREADS": "1", "OMP_WAIT_POLICY": "passive"}
+
+
+def pytest_collection_finish():
+    """Tracing and compiling make millions of objects, and each collection would walk through all of torch again."""
+    gc.freeze()
+    gc.set_threshold(50_000)
 
 
 @pytest.fixture(scope="session", autouse=True)

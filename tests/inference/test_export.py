@@ -45,7 +45,7 @@ def test_train_predict_and_export_every_model(name):
 
 @pytest.mark.parametrize("variant", ["hasani", "hinton", "variational"])
 def test_every_variant_exports(variant):
-    check_export(small_classifier(variant=variant, standardize="image"))
+    check_export(small_classifier(variant=variant, standardize="image", types=(2, 3)))
 
 
 @pytest.mark.parametrize("steps", [Preprocessing(22, 26, 3, "crop", 2), Preprocessing(22, 22, 1)])

@@ -1,5 +1,6 @@
 import csv
 import json
+import multiprocessing
 import subprocess
 import time
 from pathlib import Path
@@ -12,6 +13,7 @@ from capsulate import CapsulateError
 from capsulate.study.grid import configurations
 from capsulate.training.devices import thread_count
 from capsulate.training.plan import choose_recipe
+from capsulate.training.state import State
 from capsulate.training.trainer import Trainer
 
 
@@ -89,6 +91,27 @@ def test_two_jobs_that_are_killed_end_as_one_job_left_alone(photos):
         resumed, alone = sweep(photos, "killed", **settings), sweep(photos, "alone", **settings)
     assert len(alone.runs) == 6
     assert list(map(weights_of, resumed.runs)) == list(map(weights_of, alone.runs))
+
+
+def test_jobs_save_when_the_sweep_stops_without_being_terminated(photos, monkeypatch):
+    """On Windows, terminate() ends a process at once."""
+
+    started, others = [], set(multiprocessing.active_children())
+
+    def interrupted(*_, **__):
+        started.extend(set(multiprocessing.active_children()) - others)
+        while not any(Path("sweep").glob("*/history.csv")):
+            time.sleep(0.01)
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(multiprocessing.process.BaseProcess, "terminate", lambda process: process.kill())
+    monkeypatch.setattr("capsulate.study.jobs.wait", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        sweep(photos, "sweep", seeds=1, epochs=10_000, jobs=2, controls=False)
+    [folder] = Path("sweep").glob("*-seed0")
+    state = State.read(folder / "state.safetensors")
+    assert len(state.progress.history) == len(capsulate.Run(folder).history) > 0
+    assert [process.exitcode for process in started] == [0]
 
 
 def test_a_vector_model_is_swept_too(photos):

@@ -22,7 +22,7 @@ from capsulate.training.recipe import Recipe
 _PHOTOGRAPH_SIDE = 96  # well above a thumbnail
 _LARGEST_BACKBONE_SIDE = 896
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
-_PHOTOGRAPHS_TO_SEE, _EPOCHS = 100_000, (4, 100)
+_PHOTOGRAPHS_TO_SEE, _EPOCHS = 170_000, (4, 100)
 _INSET = 0.25
 
 
