@@ -79,6 +79,8 @@ def test_the_model_is_that_of_the_best_epoch(photos, monkeypatch):
     run = train(photos, **settings, patience=3 - (second.history[0].val_accuracy < second.history[1].val_accuracy))
     assert (run.metrics["stopped"], run.metrics["epochs"], run.metrics["chosen_epoch"]) == ("patience", 4, 2)
     assert weights_of(run) == weights_of(second)
+    calls.clear()
+    assert train(photos, **settings | {"epochs": 4}, keep="last").metrics["chosen_epoch"] == 4
 
 
 def test_without_validation_or_test_their_accuracies_are_null(photos):

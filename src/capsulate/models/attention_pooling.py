@@ -14,7 +14,7 @@ _POSE_ENTRIES = 16
 
 @dataclass(frozen=True)
 class AttentionPoolingOptions(LayerOptions, BackboneOptions):
-    types: tuple[int, ...] = (16,)  # of the capsule head whose size it takes
+    types: tuple[int, ...] = (32,)  # of the capsule head whose size it takes
 
     def __post_init__(self) -> None:
         super().__post_init__()

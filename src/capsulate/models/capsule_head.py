@@ -15,7 +15,8 @@ class CapsuleHeadOptions(RoutingOptions, BackboneOptions):
     types: tuple[int, ...] = ()
 
     def __post_init__(self) -> None:
-        self.settle(types=(16,) * (len(self.iterations) if isinstance(self.iterations, tuple | list) else 1) or (16,))
+        layers = len(self.iterations) if isinstance(self.iterations, tuple | list) else 1
+        self.settle(types=(16,) * layers if layers > 1 else (32,))
         super().__post_init__()
         self.settle_windows(1)
 

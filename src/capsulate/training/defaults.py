@@ -22,7 +22,6 @@ from capsulate.training.recipe import Recipe
 _PHOTOGRAPH_SIDE = 96  # well above a thumbnail
 _LARGEST_BACKBONE_SIDE = 896
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
-_PHOTOGRAPHS_TO_SEE, _EPOCHS = 170_000, (4, 100)
 _INSET = 0.25
 
 
@@ -87,6 +86,10 @@ def fit_to_data(
     return _from_scratch(survey, asked, lambda defaults: composed("none", defaults))
 
 
+def epochs_to_see(images: int, training: int, most: int = 100) -> int:
+    return min(max(math.ceil(images / training), 4), most)
+
+
 def _suits_a_backbone(survey: _Survey, recipe: Recipe, asked: Settings) -> bool:
     shaping = set(asked).intersection(names_in("Architecture")) - {"backbone", "label_smoothing", "iterations"}
     one_layer = len(iterations := asked.get("iterations", (1,))) == 1 and iterations[0] < 10
@@ -105,6 +108,8 @@ def _on_backbone(recipe: Recipe, survey: _Survey | None, fetch: bool, chosen: bo
     name, description = recipe.backbone, describe(recipe.backbone)
     if survey and not recipe.size:
         recipe = replace(recipe, size=(suitable_side(description, survey.side),) * 2)
+    if survey and not (recipe.epochs or recipe.minutes):
+        recipe = replace(recipe, epochs=epochs_to_see(25_000, survey.training, most=25))
     if chosen and survey and recipe.size and 3 * math.prod(recipe.size) * survey.images > machine_memory() / 2:
         raise CapsulateError(f"At a backbone's size, {survey.images:,} images would fill over half of the memory.")
     size, is_here = hub.download_size(name)
@@ -127,7 +132,7 @@ def _from_scratch(survey: _Survey, asked: Settings, composed: Callable[[Settings
             side, _ = defaults.pop("size")
             del defaults["trunk_strides"]
             if "minutes" not in asked:
-                defaults["epochs"] = min(max(math.ceil(_PHOTOGRAPHS_TO_SEE / survey.training), _EPOCHS[0]), _EPOCHS[1])
+                defaults["epochs"] = epochs_to_see(170_000, survey.training)
         if not {"scale", "shift", "margin"}.isdisjoint(asked):
             del defaults["inset"]
     recipe = composed(defaults)

@@ -131,7 +131,7 @@ class Loop:
         accuracy = (logits.argmax(1) == split.labels).sum().item() / len(split) if validation else None
         number, loss = len(progress.history) + 1, progress.loss_sum / images
         # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
-        if accuracy is None or accuracy >= max(progress.accuracies, default=0):
+        if accuracy is None or self.recipe.keep == "last" or accuracy >= max(progress.accuracies, default=0):
             self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
             progress.chosen_epoch, progress.temperature = number, fit_temperature(logits, split.labels)
         progress.history.append(Epoch(number, loss, accuracy, rate, round(progress.seconds, 3)))

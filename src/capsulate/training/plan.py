@@ -16,7 +16,7 @@ from capsulate.inference.classifier import read_classifier
 from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
-from capsulate.training.defaults import fit_to_data
+from capsulate.training.defaults import epochs_to_see, fit_to_data
 from capsulate.training.devices import backend_of, choose_device
 from capsulate.training.peers import process_count
 from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
@@ -26,7 +26,6 @@ from capsulate.validation import require
 
 _SMALL_DATA = 5_000
 _IMAGES_TO_SEE = 25_000
-_AUTOMATIC_EPOCHS = 4, 100
 _IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS = 2_000, 2**25
 _PIXELS_WORTH_A_CHECK = 256**2
 _PARTS_OF_THE_CLASSES = "head.", "decoder.", "probe."
@@ -116,13 +115,12 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
     if start is not None:
         _transfer(start, model, dataset.classes)
 
-    fewest, most = (MOST_EPOCHS, MOST_EPOCHS) if recipe.minutes else _AUTOMATIC_EPOCHS
     settled = replace(
         recipe,
         architecture=model.options.given(),
         data=dataset.source,
         **preprocessing.as_options(),
-        epochs=recipe.epochs or min(max(math.ceil(_IMAGES_TO_SEE / len(images)), fewest), most),
+        epochs=recipe.epochs or (MOST_EPOCHS if recipe.minutes else epochs_to_see(_IMAGES_TO_SEE, len(images))),
         batch_size=_batch_size(recipe, len(images)),
     )
     require_storable(settled)

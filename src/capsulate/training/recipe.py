@@ -42,6 +42,7 @@ class Recipe(Augmentation, DataOptions):
     decay_steps: int = option("Training", "Apply decay after so many steps instead", 0, within=_STEPS)
     plateau: int = option("Training", "Divide the rate by 10 after so many epochs without gain", 0, within=_STEPS)
     patience: int = option("Training", "Stop after so many epochs without gain", 0, within=_STEPS)
+    keep: Literal["best", "last"] = option("Training", "Keep the epoch that validates best, or the last", "best")
 
     device: str = option("Machine", "auto, cpu, cuda, cuda:N or mps", "auto")
     backend: Backend = option("Machine", "auto, reference, cpu or triton", "auto")
