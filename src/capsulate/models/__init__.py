@@ -52,6 +52,8 @@ def create_model(
     input_shape, classes = conform("input_shape", input_shape, Shape), conform("classes", classes, int)
     require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
     with own_backbone(backbone, options) as options:
+        if options.get("backbone") == "none":
+            del options["backbone"]
         name = ON_A_BACKBONE.get(model_type(name).name, name) if "backbone" in options else name
         require(
             not isinstance(backbone, nn.Module) or "trunk" in option_names(name),

@@ -119,3 +119,15 @@ class Model(nn.Module, ABC):
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
+
+
+class SoftmaxModel(Model):
+    """An ordinary classifier, with the face of a capsule model."""
+
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def capsules(self, images: Tensor) -> Capsules:
+        """There are none here, so each pose is just the class's logit."""
+        logits = self.logits(images)
+        return Capsules(logits[..., None], self.scores(logits))

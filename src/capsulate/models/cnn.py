@@ -3,10 +3,9 @@
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsulate.models.base import Model, Shape
+from capsulate.models.base import Shape, SoftmaxModel
 from capsulate.models.blocks import activated
 from capsulate.models.trunks import TrunkOptions, build_trunk
-from capsulate.nn import Capsules
 
 
 def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
@@ -18,7 +17,7 @@ def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
     )
 
 
-class ConvolutionalNetwork(Model):
+class ConvolutionalNetwork(SoftmaxModel):
     name, options_type = "cnn", TrunkOptions
     options: TrunkOptions
 
@@ -35,14 +34,6 @@ class ConvolutionalNetwork(Model):
 
     def logits(self, images: Tensor) -> Tensor:
         return self.head.forward(self.convolutional(self.trunk(self.prepare(images))).mean((2, 3))).to(images.dtype)
-
-    def scores(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
-
-    def capsules(self, images: Tensor) -> Capsules:
-        """There are none here, so each pose is just the class's logit."""
-        logits = self.logits(images)
-        return Capsules(logits[..., None], self.scores(logits))
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         return F.cross_entropy(self.logits(images), labels, label_smoothing=self.options.label_smoothing)

@@ -11,9 +11,8 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from capsulate.models.backbone import DEFAULT_BACKBONE, Backbone, describe
-from capsulate.models.base import Model, Options, Reduction, Shape
+from capsulate.models.base import Options, Reduction, Shape, SoftmaxModel
 from capsulate.models.hub import located
-from capsulate.nn import Capsules
 from capsulate.options import option
 
 _PENALTY = 3.0  # on half the squared weights, against the summed cross-entropy of features with unit spread
@@ -102,7 +101,7 @@ class Probe(nn.Module):
             self.images.add_(weights.sum() / len(bias))
 
 
-class LinearProbe(Model):
+class LinearProbe(SoftmaxModel):
     name, options_type = "linear-probe", BackboneOptions
     options: BackboneOptions
     fixed_size = True
@@ -126,14 +125,6 @@ class LinearProbe(Model):
 
     def logits(self, images: Tensor) -> Tensor:
         return self.probe.forward(self.centring.summary(self.encode(images))).to(images.dtype)
-
-    def scores(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
-
-    def capsules(self, images: Tensor) -> Capsules:
-        """There are none here, so each pose is just the class's logit."""
-        logits = self.logits(images)
-        return Capsules(logits[..., None], self.scores(logits))
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         return F.cross_entropy(LinearProbe.logits(self, images), labels)

@@ -22,6 +22,7 @@ from capsulate.training.recipe import Recipe
 _PHOTOGRAPH_SIDE = 96  # well above a thumbnail
 _LARGEST_BACKBONE_SIDE = 896
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
+_LARGEST_UNADAPTED_SIDE = 64
 _INSET = 0.25
 
 
@@ -141,12 +142,8 @@ def _from_scratch(survey: _Survey, asked: Settings, composed: Callable[[Settings
     size = choose_preprocessing(survey.catalog, recipe, least, side).input_shape[1:]
     first, *others = options.trunk_strides or [0]
     factor = min(round(math.sqrt(math.prod(size)) / _SIDE_PER_STRIDE), min(size) // least)
-    if (
-        first
-        and factor > 1
-        and "trunk_strides" not in asked
-        and (defaults or (asked.get("backbone") == "none" and max(size) > 64))
-    ):
+    adapts = defaults or (asked.get("backbone") == "none" and max(size) > _LARGEST_UNADAPTED_SIDE)
+    if adapts and first and factor > 1 and "trunk_strides" not in asked:
         stride = first * factor  # with a window that reaches the last pixel, whatever the side
         defaults |= {"trunk_strides": (stride, *others), "trunk_window": 2 * stride - 1}
     fitted = {key: value for key, value in defaults.items() if key in OF_A_TRUNK and key not in asked}
