@@ -7,6 +7,7 @@ import torch
 from capsulate.ops.backend import Backend, backend_for, observe_assignments, use_backend, why_no_kernel
 from capsulate.ops.convolution import convolve
 from capsulate.ops.dynamic_routing import dynamic_routing
+from capsulate.ops.em_layer import EM, em_in_one_pass
 from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
 from capsulate.ops.precision import exact_float32
 from capsulate.ops.vectors import length, squash

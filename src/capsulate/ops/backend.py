@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -98,11 +98,11 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, **size
     return name
 
 
-def ready_backend(operator: str, poses: Tensor, **sizes: int) -> Backend:
-    """`backend_for` these poses, once the operator's CPU kernels have been seen to compile."""
-    if backend_for(poses.device, poses.dtype, **sizes) == "cpu" and not torch.compiler.is_compiling():
+def cpu_kernels_compile(operator: str) -> bool:
+    """Whether the operator's do. The first call finds out."""
+    if not _compile_failures and not torch.compiler.is_compiling():
         _try_cpu_kernels(operator, torch.is_grad_enabled())
-    return backend_for(poses.device, poses.dtype, **sizes)
+    return not _compile_failures
 
 
 @cache
@@ -123,6 +123,13 @@ def is_transformed(tensors: Iterable[Tensor]) -> bool:
         torch.func.debug_unwrap(tensor, recurse=False) is not tensor or unpack_dual(tensor).tangent is not None
         for tensor in tensors
     )
+
+
+def is_plain(tensors: Sequence[Tensor]) -> bool:
+    """Whether no compiler, tracer or transform has to see what is done with them."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensors[0]) is not Tensor:
+        return False
+    return not torch.overrides.has_torch_function(tensors) and not is_transformed(tensors)
 
 
 @cache

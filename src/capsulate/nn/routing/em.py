@@ -8,7 +8,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.nn.routing.rule import Routing
-from capsulate.ops import Gaussians, Votes
+from capsulate.ops import EM, Gaussians, Votes, em_in_one_pass
 from capsulate.validation import require_between
 
 
@@ -33,16 +33,21 @@ class EMRouting(Routing):
         return ("beta_a",) if self.cost == "mean" else ("beta_u", "beta_a")
 
     def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+        tau, beta_a, beta_u = self.likelihood_weight, biases["beta_a"], biases.get("beta_u", biases["beta_a"].detach())
+        temperatures = [self.inverse_temperature * (1 - self.annealing**t) for t in range(1, iterations + 1)]
+        # Gritzman (2019): the same average mass in every layer.
+        scale = 100 * votes.parent_types / votes.children_per_parent if self.cost == "scaled-mass" else 1
+        em = EM(self.variance_floor, tau, *((1 / 16, 0) if self.cost == "mean" else (0, scale)), temperatures)
+        if routed := em_in_one_pass(votes, em, beta_a, beta_u, self.across_positions):
+            return routed
+
         parents = None
-        for t in range(1, iterations + 1):
+        for t, temperature in enumerate(temperatures, 1):
             mass, mean, variance = votes.step(parents, across_positions=self.across_positions)
             variance = variance + self.variance_floor
             log_sigma, entries = 0.5 * variance.log().sum(-1), mean.shape[-1]
-            if self.cost == "scaled-mass":  # Gritzman (2019): the same average mass in every layer
-                mass = mass * (100 * votes.parent_types / votes.children_per_parent)
-            cost = log_sigma / entries if self.cost == "mean" else mass * (entries * biases["beta_u"] + log_sigma)
-            logit = self.inverse_temperature * (1 - self.annealing**t) * (biases["beta_a"] - cost)
+            cost = log_sigma / entries if self.cost == "mean" else mass * scale * (entries * beta_u + log_sigma)
+            logit = temperature * (beta_a - cost)
             if t < iterations:
-                tau = self.likelihood_weight
                 parents = Gaussians(mean, tau / variance, F.logsigmoid(logit) - tau * log_sigma)
         return mean, logit

@@ -2,7 +2,7 @@
 
 from torch import Tensor
 
-from capsulate.ops.backend import at_least_float32, ready_backend
+from capsulate.ops.backend import at_least_float32, backend_for
 from capsulate.ops.em_routing.fused import FusedVotes
 from capsulate.ops.em_routing.reference import StoredVotes
 from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window
@@ -17,7 +17,7 @@ def cast_votes(poses: Tensor, activations: Tensor, weight: Tensor, window: Windo
         weight: [window.taps * child types, parent types, P, P], ordered by row, column and type of the child.
     """
     poses, activations, weight = map(at_least_float32, (poses, activations, weight))
-    backend = ready_backend("em_routing", poses, pose_size=weight.shape[-1])
+    backend = backend_for(poses.device, poses.dtype, pose_size=weight.shape[-1])
     if backend == "reference":
         return StoredVotes(poses, activations, weight, window)
     return FusedVotes(poses, activations, weight, window, backend)

@@ -1,6 +1,7 @@
 """Launches the CPU kernels of the EM step."""
 
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -25,15 +26,20 @@ def _geometry(window: Window, height: int, width: int, types: int) -> tuple[NDAr
     return table, np.stack([row / height, column / width], -1).astype(np.float32).ravel()
 
 
+def children_of(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> tuple[Any, ...]:
+    """What every kernel starts with: (parent types, children in an image), the windows' table, and the inputs."""
+    _, height, width, types, _ = poses.shape
+    table, coordinates = _geometry(window, height, width, types)
+    return (weight.shape[1], height * width * types), table, (*flat(poses, activations, weight), coordinates)
+
+
 def _arguments(
     poses: Tensor, activations: Tensor, weight: Tensor, window: Window, parents: Gaussians | None, across: bool
 ) -> tuple[object, ...]:
-    _, height, width, types, _ = poses.shape
-    table, coordinates = _geometry(window, height, width, types)
+    sizes, *children = children_of(poses, activations, weight, window)
     routed = parents is not None
-    sizes = weight.shape[1], height * width * types, routed, across and routed
     gaussians = _UNUSED if parents is None else flat(parents.bias, parents.mean, parents.precision)
-    return sizes, table, (*flat(poses, activations, weight), coordinates), gaussians
+    return (*sizes, routed, across and routed), *children, gaussians
 
 
 def _shares(items: int, poses: Tensor, weight: Tensor, window: Window, moments: Moments) -> int:

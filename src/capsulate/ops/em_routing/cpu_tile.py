@@ -1,13 +1,15 @@
 """The work per vote, on a tile of children whose votes fit in the first-level cache.
 
 Lanes are parent types, in `blocks` of eight. Unused lanes have zero weights and the lowest bias.
+A `gap` is mean − vote, in that order because x86 can subtract straight from memory.
 """
 
 from collections import namedtuple
 
+from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, scratch, span, vectors
-from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, maximum, outer, sum_each, zeros
+from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, maximum, outer, zeros
 
 TILE = 8
 LOWEST = -3e38
@@ -22,35 +24,65 @@ Tile = namedtuple(
         "top",  # the largest logit
         "total",  # Σ exp(logit − top)
         "expected",  # Σ assignment × gradient of its weight
-        "votes",  # [blocks, TILE, 16]; later their gradients
+        "votes",  # [blocks, TILE, 16]
+        "gradients",  # [blocks, TILE, 16]: of the votes, per unit of their child's activation
+        "pose_gradients",  # [TILE, 16], before the sum over lanes
         "assignments",  # [blocks, TILE]; earlier their logits
-        "pulls",  # [blocks, TILE]: gradients of the weights, then of the logits
+        "pulls",  # [blocks, TILE]: gradients of the weights, then of the logits per unit of activation
     ],
 )
 # Each of these has [blocks] and twice [blocks, 16].
 Parents = namedtuple("Parents", ["bias", "mean", "precision"])
 Sums = namedtuple("Sums", ["mass", "mean", "scatter"])
-Slopes = namedtuple("Slopes", ["constant", "linear", "curvature"])  # of the loss per unit of weight, in vote − mean
 
 
 @inline
-def new_tile(owner, blocks):
+def new_tiles(owner, blocks, slots, iterations, parent_types):
+    """Room to keep the votes of several tiles, and their assignments in each iteration, which start even."""
+    assignments = scratch(owner, iterations, (slots, blocks, TILE))
+    for row in range(slots * blocks):
+        vectors(assignments, (TILE,))[row, span(0, TILE)] = 1 / parent_types
     return Tile(
         blocks,
-        scratch(owner, TILE, (2,)),
+        scratch(owner, slots, (TILE, 2)),
+        scratch(owner, slots, (TILE,)),
         scratch(owner, TILE),
         scratch(owner, TILE),
         scratch(owner, TILE),
-        scratch(owner, TILE),
+        scratch(owner, slots, (blocks, TILE, 16)),
         scratch(owner, blocks, (TILE, 16)),
-        scratch(owner, blocks, (TILE,)),
-        scratch(owner, blocks, (TILE,)),
+        scratch(owner, TILE, (16,)),
+        assignments,
+        scratch(owner, iterations, (slots, blocks, TILE)),
+    )
+
+
+@inline
+def tile_at(tiles, slot, iteration):
+    return Tile(
+        tiles.blocks,
+        tiles.poses[slot],
+        tiles.activations[slot],
+        tiles.top,
+        tiles.total,
+        tiles.expected,
+        tiles.votes[slot],
+        tiles.gradients,
+        tiles.pose_gradients,
+        tiles.assignments[iteration, slot],
+        tiles.pulls[iteration, slot],
     )
 
 
 @inline
 def per_parent(owner, blocks):
     return scratch(owner, blocks), scratch(owner, blocks, (16,)), scratch(owner, blocks, (16,))
+
+
+@inline
+def clear(sums, blocks):
+    for block in range(blocks):
+        sums.mass[block] = sums.mean[block, span(0, 16)] = sums.scatter[block, span(0, 16)] = 0.0
 
 
 @inline
@@ -67,50 +99,39 @@ def vote(tile, weight, block):
 
 
 @inline
-def score(tile, parents, block):
-    for first in range(0, TILE, 8):
-        children, distance = span(first, 8), zeros(8)
-        for entry in range(16):
-            offset = tile.votes[block, children, entry] - parents.mean[block, entry]
-            distance += parents.precision[block, entry] * offset * offset
-        tile.assignments[block, children] = parents.bias[block] - 0.5 * distance
-
-
-@inline
-def exponentiate(tile):
+def score(tile, parents):
     """The softmax over parent types, but for its division by `total`."""
-    for first in range(0, TILE, 4):
-        children = span(first, 4)
-        top, total = tile.assignments[0, children], zeros(4)
-        for block in range(1, tile.blocks):
-            top = maximum(top, tile.assignments[block, children])
-        top = lane_max(top)
-        for block in range(tile.blocks):
-            odds = exp(tile.assignments[block, children] - top)
-            tile.assignments[block, children] = odds
-            total += odds
-        tile.top[children], tile.total[children] = top, lane_sum(total)
+    top, total = zeros(TILE) + LOWEST, zeros(TILE)
+    children = span(0, TILE)
+    for block in range(tile.blocks):
+        distance = zeros(TILE)
+        for entry in range(16):
+            gap = parents.mean[block, entry] - tile.votes[block, children, entry]
+            distance += parents.precision[block, entry] * gap * gap
+        tile.assignments[block, children] = parents.bias[block] - 0.5 * distance
+    for block in range(tile.blocks):
+        top = maximum(top, tile.assignments[block, children])
+    tile.top[children] = lane_max(top)
+    for block in range(tile.blocks):
+        tile.assignments[block, children] = exp(tile.assignments[block, children] - tile.top[children])
+    for block in range(tile.blocks):
+        total += tile.assignments[block, children]
+    tile.total[children] = lane_sum(total)
 
 
 @inline
 def normalize(tile):
-    for first in range(0, TILE, 8):
-        children = span(first, 8)
-        scale = 1.0 / tile.total[children]
-        for block in range(tile.blocks):
-            tile.assignments[block, children] *= scale
+    scale = 1.0 / tile.total[span(0, TILE)]
+    for block in range(tile.blocks):
+        tile.assignments[block, span(0, TILE)] *= scale
 
 
 @inline
 def accumulate(tile, sums, block):
     """Move the running mean, then take the scatter about it. Unlike E[V²] − E[V]², this survives votes that agree."""
-    votes, weights = tile.votes[block], tile.assignments[block]
-    before = mass = sums.mass[block]
-    for first in range(0, TILE, 8):
-        children = span(first, 8)
-        tile.pulls[0, children] = weights[children] * tile.activations[children]
-        mass += fold(tile.pulls[0, children])
-    weights = tile.pulls[0]
+    votes, weights, before = tile.votes[block], tile.pulls[0], sums.mass[block]
+    weights[span(0, TILE)] = tile.assignments[block, span(0, TILE)] * tile.activations[span(0, TILE)]
+    mass = before + fold(weights[span(0, TILE)])
     sums.mass[block], share = mass, 1.0 / maximum(mass, TINY)
     for half in range(2):
         entries = span(8 * half, 8)
@@ -125,83 +146,18 @@ def accumulate(tile, sums, block):
         entries = span(4 * row, 4)
         centre, scatter = sums.mean[block, entries], sums.scatter[block, entries]
         for child in range(TILE):
-            offset = votes[child, entries] - centre
-            scatter += weights[child] * offset * offset
+            gap = centre - votes[child, entries]
+            scatter += weights[child] * gap * gap
         sums.scatter[block, entries] = scatter
 
 
 @inline
-def pull(tile, mean, slopes, block, replace_votes):
-    """The gradient of each weight, assignment × activation. Each vote may become its gradient per unit of weight."""
-    for first in range(0, TILE, 4):
-        children, rise = span(first, 4), zeros(4)
+def divide_by_mass(sums, blocks):
+    """From the exact mean and scatter to the mean and variance that divide by mass + MASS_EPSILON."""
+    for block in range(blocks):
+        mass = sums.mass[block]
+        share = 1.0 / (mass + MASS_EPSILON)
         for entry in range(16):
-            offset, linear = tile.votes[block, children, entry] - mean[block, entry], slopes.linear[block, entry]
-            slope = linear + slopes.curvature[block, entry] * offset
-            rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
-            if replace_votes:
-                tile.votes[block, children, entry] = slope
-        tile.pulls[block, children] = slopes.constant[block] + 0.5 * rise
-
-
-@inline
-def expect(tile):
-    for first in range(0, TILE, 8):
-        children, expected = span(first, 8), zeros(8)
-        for block in range(tile.blocks):
-            expected += tile.assignments[block, children] * tile.pulls[block, children]
-        tile.expected[children] = lane_sum(expected)
-
-
-@inline
-def weigh_poses(tile, assignment):
-    """Where all of a child's votes have one weight, its pose can carry that into `differentiate_weight`."""
-    for child in range(TILE):
-        tile.poses[child, span(0, 2)] *= assignment * tile.activations[child]
-
-
-@inline
-def differentiate_routed_votes(tile, mean, slopes, block, parents, sums):
-    """Replace the votes by their gradients. `sums` gains Σ g, Σ g d and Σ g d² for logit gradients g and offsets d."""
-    votes, weights, logit_gradients = tile.votes[block], tile.assignments[block], tile.pulls[block]
-    for first in range(0, TILE, 8):
-        children = span(first, 8)
-        weights[children] *= tile.activations[children]
-        logit_gradients[children] = weights[children] * (logit_gradients[children] - tile.expected[children])
-        sums.mass[block] += fold(logit_gradients[children])
-    for entry in range(16):
-        centre, prior, precision = mean[block, entry], parents.mean[block, entry], parents.precision[block, entry]
-        linear, curvature = slopes.linear[block, entry], slopes.curvature[block, entry]
-        first_moment, second_moment = sums.mean[block, entry], sums.scatter[block, entry]
-        for child in range(TILE):
-            value = votes[child, entry]
-            offset = value - prior
-            pushed = logit_gradients[child] * offset
-            first_moment += pushed
-            second_moment += pushed * offset
-            votes[child, entry] = weights[child] * (linear + curvature * (value - centre)) - precision * pushed
-        sums.mean[block, entry], sums.scatter[block, entry] = first_moment, second_moment
-
-
-@inline
-def differentiate_weight(tile, block, gradient):
-    """gradient [TILE, 16] += poseᵀ @ vote gradient."""
-    poses = numbers(tile.poses, (4, 4))
-    for child in range(TILE):
-        for half in range(2):
-            total = gradient[child, span(8 * half, 8)]
-            for row in range(4):
-                total += outer(poses[child, row, span(2 * half, 2)], tile.votes[block, child, span(4 * row, 4)])
-            gradient[child, span(8 * half, 8)] = total
-
-
-@inline
-def differentiate_pose(tile, weight, child, scale, gradient):
-    """gradient [2] += scale × vote gradient @ weightᵀ, over all parents, for weight [blocks, 4, 4]."""
-    for half in range(2):
-        total = zeros(8)
-        for block in range(tile.blocks):
-            votes, matrix = vectors(tile.votes[block, child], (4,)), vectors(weight[block], (4,))
-            for column in range(4):
-                total += outer(votes[span(2 * half, 2), column], matrix[span(0, 4), column])
-        gradient[half] += scale * sum_each(total)
+            shrinkage = sums.mean[block, entry] * (MASS_EPSILON * share)
+            sums.mean[block, entry] *= mass * share
+            sums.scatter[block, entry] = (sums.scatter[block, entry] + mass * shrinkage * shrinkage) * share

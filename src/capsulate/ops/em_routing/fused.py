@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import is_transformed, kernels
+from capsulate.ops.backend import cpu_kernels_compile, is_plain, is_transformed, kernels
 from capsulate.ops.checks import kernel_input
 from capsulate.ops.em_routing.reference import StoredVotes
 from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window, parent_shape
@@ -28,15 +28,17 @@ class FusedVotes(Votes):
         self.backend = backend
 
     def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
-        if is_transformed([self.poses, self.activations, self.weight, *(parents or ())]):
+        transformed = is_transformed([self.poses, self.activations, self.weight, *(parents or ())])
+        if transformed or (self.backend == "cpu" and not cpu_kernels_compile("em_routing")):
             stored = StoredVotes(self.poses, self.activations, self.weight, self.window)
             return stored.step(parents, across_positions=across_positions)
         activations = self.activations
-        across_positions = across_positions and self.window.size > self.window.stride
+        across_positions = across_positions and self.window.overlaps
         if across_positions and parents is None:
             activations, across_positions = activations / self._windows_per_child(), False
         inputs = [self.poses, activations, self.weight, *(parents or ())]
-        step = _step if _recorded(inputs) else _run_step  # the dispatcher would add a tenth to one image's prediction
+        # The dispatcher would add a tenth to one image's prediction.
+        step = _run_step if not torch.is_grad_enabled() and is_plain(inputs) else _step
         return Moments(*step(inputs, self.window.size, self.window.stride, across_positions, self.backend))
 
     def _windows_per_child(self) -> Tensor:
@@ -47,19 +49,18 @@ class FusedVotes(Votes):
         return counts.clamp_min(1).view(height, width, 1)
 
 
-def _recorded(tensors: list[Tensor]) -> bool:
-    """Whether autograd, a compiler or a tracer has to see a call on these tensors."""
-    if torch.compiler.is_compiling() or torch.is_grad_enabled() or torch.jit.is_tracing():
-        return True
-    return type(tensors[0]) is not Tensor or torch.overrides.has_torch_function(tensors)
+def checked_children(poses: Tensor, activations: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return (
+        kernel_input("poses", poses, (*poses.shape[:4], 16), poses.device),
+        kernel_input("activations", activations, poses.shape[:4], poses.device),
+        kernel_input("weight", weight, weight.shape, poses.device),
+    )
 
 
 def _checked(inputs: list[Tensor], window: Window) -> tuple[Tensor, Tensor, Tensor, Window, Gaussians | None]:
     poses, activations, weight, *parents = inputs
     shape, device = parent_shape(poses, activations, weight, window), poses.device
-    poses = kernel_input("poses", poses, (*poses.shape[:4], 16), device)
-    activations = kernel_input("activations", activations, poses.shape[:4], device)
-    weight = kernel_input("weight", weight, weight.shape, device)
+    poses, activations, weight = checked_children(poses, activations, weight)
     if not parents:
         return poses, activations, weight, window, None
     fields = zip(Gaussians._fields, parents, ((*shape, 16), (*shape, 16), shape), strict=True)

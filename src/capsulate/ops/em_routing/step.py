@@ -27,6 +27,10 @@ class Window(NamedTuple):
         """How many positions have weights of their own."""
         return max(self.size, 1) ** 2
 
+    @property
+    def overlaps(self) -> bool:
+        return self.size > self.stride
+
     def parent_grid(self, height: int, width: int) -> tuple[int, int]:
         if not self.size:
             return 1, 1

@@ -30,9 +30,9 @@ def _enter(counter, shares, items, parallel, threads, arguments):
     return run(counter, shares, items, parallel, threads, arguments)  # noqa: F821
 
 
-def source_digest(operator_folder):
-    sources = [*Path(__file__).parent.glob("*.py"), *operator_folder.glob("*.py")]
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(sources))).hexdigest()[:12]
+def source_digest(folder):
+    """Of the packages in `folder`, since one operator's kernels may build on another's."""
+    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.py")))).hexdigest()[:12]
 
 
 def kernel(description):
@@ -43,7 +43,7 @@ def kernel(description):
         run = on_team(njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function))
         entry = FunctionType(_enter.__code__, {"__name__": __name__, "run": run})
         # That cache watches only this file, but is filed under the function's name: put the other sources there.
-        entry.__qualname__ = f"{function.__name__}_{source_digest(Path(function.__code__.co_filename).parent)}"
+        entry.__qualname__ = f"{function.__module__}.{function.__name__}_{source_digest(Path(__file__).parents[1])}"
         compiled = njit(nogil=True, no_cfunc_wrapper=True)(entry)
         with suppress(RuntimeError):  # no folder for the cache can be written, so each process compiles
             compiled.enable_caching()

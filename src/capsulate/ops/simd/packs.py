@@ -13,6 +13,7 @@ LANES = 8
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _FUSABLE = ("contract",)
+_ROOT_OF_A_HALF = 0x3F3504F3  # its bits
 
 
 class Pack(types.Type):
@@ -190,3 +191,25 @@ def _exp(builder, x):
 def exp(_, x):
     """e**x for x <= 0. Below −50 it is 0, so that products stay clear of slow denormals."""
     return x(x), _emitter(lambda builder, xs: [_exp(builder, x) for x in xs])
+
+
+def _log(builder, x):
+    def integers(value):
+        return ir.Constant(_INTEGERS, [value] * LANES)
+
+    # x = 2**power × rest, with the rest between √½ and √2. Its logarithm is 2 artanh of `ratio`.
+    bits = builder.bitcast(x, _INTEGERS)
+    power = builder.ashr(builder.sub(bits, integers(_ROOT_OF_A_HALF)), integers(23))
+    rest = builder.bitcast(builder.sub(bits, builder.shl(power, integers(23))), VECTOR)
+    ratio = builder.fdiv(builder.fsub(rest, constant(1)), builder.fadd(rest, constant(1)))
+    square, series = builder.fmul(ratio, ratio), constant(2 / 9)
+    for order in 7, 5, 3, 1:
+        series = _add(builder, _multiply(builder, series, square), constant(2 / order))
+    whole = _add(builder, _multiply(builder, builder.sitofp(power, VECTOR), constant(math.log(2))), builder.fsub(x, x))
+    return _add(builder, _multiply(builder, series, ratio), whole)
+
+
+@intrinsic
+def log(_, x):
+    """For x above 1e-38. Infinity and NaN give NaN, so that a run which diverges is seen to."""
+    return x(x), _emitter(lambda builder, xs: [_log(builder, x) for x in xs])

@@ -1,0 +1,64 @@
+"""All the iterations of the built-in EM rule in one kernel. Its reference is that rule, run step by step."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels
+from capsulate.ops.checks import kernel_input
+from capsulate.ops.em_routing.fused import FusedVotes, checked_children
+from capsulate.ops.em_routing.step import Votes, Window
+
+_MOST_VOTES_IN_A_WINDOW = 2**17  # 8 MB for each thread
+
+
+class EM(NamedTuple):
+    """A parent's logit is temperature × (β_a − fixed_cost × Σ log σ − cost_of_mass × mass × (16 β_u + Σ log σ))."""
+
+    variance_floor: float
+    likelihood_weight: float
+    fixed_cost: float
+    cost_of_mass: float
+    temperatures: Sequence[float]  # one for each iteration
+
+
+def em_in_one_pass(
+    votes: Votes, em: EM, beta_a: Tensor, beta_u: Tensor, across_positions: bool
+) -> tuple[Tensor, Tensor] | None:
+    """The parents' poses and logits, or None where the iterations have to run as steps."""
+    if not isinstance(votes, FusedVotes) or votes.backend != "cpu" or (across_positions and votes.window.overlaps):
+        return None
+    fits = len(em.temperatures) == 1 or votes.children_per_parent * votes.parent_types <= _MOST_VOTES_IN_A_WINDOW
+    children = votes.poses, votes.activations, votes.weight
+    if not (fits and is_plain([*children, beta_a, beta_u]) and cpu_kernels_compile("em_layer")):
+        return None
+    biases = (
+        kernel_input("a bias", each.float(), (votes.parent_types,), votes.poses.device) for each in (beta_a, beta_u)
+    )
+    inputs = *checked_children(*children), *biases
+    apply = _Layer.apply if torch.is_grad_enabled() else _predict
+    poses, logits = apply(votes.window, em, *inputs)
+    return poses, logits
+
+
+def _predict(window: Window, em: EM, *inputs: Tensor) -> Any:
+    return kernels("em_layer", "cpu").forward(inputs, window, em, False)[:2]
+
+
+class _Layer(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, window: Window, em: EM, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        poses, logits, record = kernels("em_layer", "cpu").forward(inputs, window, em, True)
+        ctx.save_for_backward(*inputs, record)
+        ctx.options = window, em
+        return poses, logits
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
+        *inputs, record = (each.contiguous() for each in ctx.saved_tensors)
+        of_outputs = (each.contiguous() for each in gradients)
+        return None, None, *kernels("em_layer", "cpu").backward(inputs, *ctx.options, record, *of_outputs)

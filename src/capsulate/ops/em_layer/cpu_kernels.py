@@ -1,0 +1,192 @@
+"""Every iteration of EM routing in one pass on a CPU. A window's votes are cast once, and stay in the cache.
+
+`record` keeps for the backward pass, in lanes, each window's mass, mean, variance and Σ log σ in each iteration.
+"""
+
+from collections import namedtuple
+
+import numpy as np
+
+from capsulate.ops.em_routing import cpu_gradients as back, cpu_tile as work, cpu_windows as walk
+from capsulate.ops.em_routing.cpu_tile import LOWEST, TILE, Parents, Sums, per_parent, tile_at
+from capsulate.ops.simd.compiler import inline, kernel
+from capsulate.ops.simd.grids import release, scratch, span, vectors
+from capsulate.ops.simd.packs import exp, fold, log, maximum, zeros
+
+RECORD = 34  # vectors for a block
+
+# `beta_a`, `beta_u` and `absent`, which is LOWEST in the unused lanes, are [blocks].
+Rule = namedtuple("Rule", ["floor", "tau", "fixed_cost", "cost_of_mass", "beta_a", "beta_u", "absent"])
+
+
+@inline
+def prepare_rule(owner, layer, constants, biases):
+    lanes, types = scratch(owner, 3, (layer.blocks,)), layer.parent_types
+    walk.read_singles(biases[0], 0, types, lanes[0])
+    walk.read_singles(biases[1], 0, types, lanes[1])
+    walk.read_singles(np.zeros(types, np.float32), 0, types, lanes[2], LOWEST)
+    return Rule(*constants, lanes[0], lanes[1], lanes[2])
+
+
+@inline
+def recorded(rows):
+    """Moments and Σ log σ, as views of [RECORD, blocks]."""
+    return Sums(rows[0], vectors(rows[1], (16,)), vectors(rows[17], (16,))), rows[33]
+
+
+@inline
+def log_sigmoid(x):
+    return 0.0 - maximum(0.0 - x, 0.0) - log(1.0 + exp(0.0 - maximum(x, 0.0 - x)))
+
+
+@inline
+def activation_logit(rule, temperature, mass, log_sigma, block):
+    cost = rule.fixed_cost * log_sigma + rule.cost_of_mass * mass * (16.0 * rule.beta_u[block] + log_sigma)
+    return temperature * (rule.beta_a[block] - cost)
+
+
+@inline
+def fit_gaussians(rule, temperature, rows, bias, precision, blocks):
+    moments, log_sigma = recorded(rows)
+    for block in range(blocks):
+        logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
+        bias[block] = log_sigmoid(logit) - rule.tau * log_sigma[block] + rule.absent[block]
+        for entry in range(16):
+            precision[block, entry] = rule.tau / (moments.scatter[block, entry] + rule.floor)
+    return Parents(bias, moments.mean, precision)
+
+
+@inline
+def sum_log_sigma(rule, variance, block):
+    total = zeros(4)
+    for row in range(4):
+        total += log(variance[block, span(4 * row, 4)] + rule.floor)
+    return 0.5 * fold(total)
+
+
+@kernel("EM routing")
+def forward(share, start, stop, sizes, table, inputs, constants, temperatures, biases, record, outputs):
+    """Write poses and logits for windows start to stop, counted through the batch. `record` may be empty."""
+    owner = [np.empty(0, np.float32)]
+    layer = walk.prepare(owner, *sizes, inputs)
+    types, blocks, iterations = layer.parent_types, layer.blocks, len(temperatures)
+    rule, keeps = prepare_rule(owner, layer, constants, biases), iterations > 1
+    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if keeps else 1, 2, types)
+    unrecorded, (bias, _, precision) = scratch(owner, iterations, (RECORD, blocks)), per_parent(owner, blocks)
+    for index in range(start, stop):
+        image, window = divmod(index, len(table))
+        rows = vectors(record, (iterations, RECORD, blocks))[index] if len(record) else unrecorded
+        parents = Parents(bias, precision, precision)
+        for t in range(iterations):
+            sums, log_sigma = recorded(rows[t])
+            work.clear(sums, blocks)
+            if t:
+                parents = fit_gaussians(rule, temperatures[t - 1], rows[t - 1], bias, precision, blocks)
+            for first in range(0, table.shape[1], TILE):
+                tile = tile_at(tiles, first // TILE * keeps, min(t, 1))
+                if t:
+                    work.score(tile, parents)
+                    work.normalize(tile)
+                else:
+                    walk.cast_tile(layer, tile, image, table, window, first)
+                for block in range(blocks):
+                    work.accumulate(tile, sums, block)
+            work.divide_by_mass(sums, blocks)
+            for block in range(blocks):
+                log_sigma[block] = sum_log_sigma(rule, sums.scatter, block)
+        sums, log_sigma = recorded(rows[iterations - 1])
+        for block in range(blocks):
+            bias[block] = activation_logit(rule, temperatures[-1], sums.mass[block], log_sigma[block], block)
+        walk.from_lanes(sums.mean, outputs[0], index, types)
+        walk.write_singles(bias, outputs[1], index, types)
+    release(owner)
+
+
+@inline
+def slopes_at(rows):
+    return back.Slopes(*recorded(rows)[0])
+
+
+@inline
+def differentiate_gaussians(rule, temperature, rows, parents, of_rows, blocks):
+    """From `differentiate_scores`' sums to the gradients of logit, mean, variance and Σ log σ, all in `of_rows`."""
+    (moments, log_sigma), (sums, of_log_sigma) = recorded(rows), recorded(of_rows)
+    back.differentiate_parents(sums, parents, blocks)
+    for block in range(blocks):
+        logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
+        of_log_sigma[block] = -rule.tau * sums.mass[block]
+        sums.mass[block] *= exp(log_sigmoid(0.0 - logit))
+        for entry in range(16):
+            precision = parents.precision[block, entry]
+            sums.scatter[block, entry] *= precision * (precision * (-1 / rule.tau))
+
+
+@inline
+def differentiate_logit(rule, temperature, rows, of_rows, of_biases, blocks):
+    """Pass the gradients of logit and Σ log σ on to the biases [2, blocks], mass and variance."""
+    (moments, log_sigma), (gradients, of_log_sigma) = recorded(rows), recorded(of_rows)
+    for block in range(blocks):
+        of_cost, weight = -temperature * gradients.mass[block], rule.cost_of_mass * moments.mass[block]
+        of_biases[0, block] -= of_cost
+        of_biases[1, block] += 16.0 * weight * of_cost
+        gradients.mass[block] = of_cost * rule.cost_of_mass * (16.0 * rule.beta_u[block] + log_sigma[block])
+        of_logs = 0.5 * (of_log_sigma[block] + of_cost * (rule.fixed_cost + weight))
+        for entry in range(16):
+            gradients.scatter[block, entry] += of_logs / (moments.scatter[block, entry] + rule.floor)
+
+
+@kernel("the gradient of EM routing")
+def backward(share, start, stop, sizes, table, inputs, constants, temperatures, biases, record, of_outputs, of_inputs):
+    """Write the gradients for images start to stop. Those of weight and biases are their part, in row `share`.
+
+    The iterations are undone from the last, each as far as its slopes. The first is then left with every vote's whole
+    gradient, so that it passes to the poses and the weight once.
+    """
+    owner = [np.empty(0, np.float32)]
+    layer = walk.prepare(owner, *sizes, inputs)
+    types, blocks, last = layer.parent_types, layer.blocks, len(temperatures) - 1
+    rule, gradients = prepare_rule(owner, layer, constants, biases), walk.prepare_gradients(owner, layer, of_inputs)
+    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if last else 1, last + 1, types)
+    of_rows, of_biases = scratch(owner, last + 1, (RECORD, blocks)), scratch(owner, 2, (blocks,))
+    bias, precisions = scratch(owner, blocks), scratch(owner, last + 1, (blocks, 16))
+    for index in range(start * len(table), stop * len(table)):
+        image, window = divmod(index, len(table))
+        if not window:
+            walk.clear_children(layer, gradients, image)
+        rows = vectors(record, (last + 1, RECORD, blocks))[index]
+        for row in range((last + 1) * RECORD * blocks):
+            vectors(of_rows, ())[row] = 0.0
+        walk.to_lanes(of_outputs[0], index, types, slopes_at(of_rows[last]).linear)
+        walk.read_singles(of_outputs[1], index, types, slopes_at(of_rows[last]).constant)
+        for t in range(last, -1, -1):
+            moments, slopes, earlier = recorded(rows[t])[0], slopes_at(of_rows[t]), max(t - 1, 0)
+            differentiate_logit(rule, temperatures[t], rows[t], of_rows[t], of_biases, blocks)
+            back.find_slopes(slopes, moments, blocks, 1.0 if t else 1 / types)
+            parents = Parents(bias, moments.mean, precisions[t])
+            if t:
+                parents = fit_gaussians(rule, temperatures[earlier], rows[earlier], bias, precisions[earlier], blocks)
+            for first in range(0, table.shape[1], TILE):
+                slot = first // TILE if last else 0
+                tile = tile_at(tiles, slot, t)
+                if t == last:
+                    walk.cast_tile(layer, tile, image, table, window, first)
+                if t:
+                    work.score(tile, parents)
+                    work.normalize(tile)
+                    back.pull(tile, moments.mean, slopes)
+                    back.expect(tile)
+                    back.differentiate_scores(tile, parents, recorded(of_rows[earlier])[0])
+                else:
+                    back.differentiate_even_votes(tile, moments.mean, slopes)
+                    for later in range(1, last + 1):
+                        fitted = Parents(bias, recorded(rows[later - 1])[0].mean, precisions[later - 1])
+                        mean, slopes_then = recorded(rows[later])[0].mean, slopes_at(of_rows[later])
+                        back.differentiate_routed_votes(tile_at(tiles, slot, later), mean, slopes_then, fitted)
+                    walk.differentiate_casting(layer, tile, gradients, image, table, window, first)
+                walk.differentiate_activations(tile, gradients, image, table, window, first)
+            if t:
+                differentiate_gaussians(rule, temperatures[earlier], rows[earlier], parents, of_rows[earlier], blocks)
+    walk.write_weight_gradient(layer, gradients.weight, of_inputs[2], share)
+    walk.write_singles(of_biases[0], of_inputs[3], share, types)
+    walk.write_singles(of_biases[1], of_inputs[4], share, types)
+    release(owner)

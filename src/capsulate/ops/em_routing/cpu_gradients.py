@@ -1,0 +1,156 @@
+"""The gradient of the work per vote, on one tile.
+
+A vote V has the weight w = r a, an assignment times an activation. With d = V − mean, the loss L changes by
+    ∂L/∂w = constant + Σ_h (linear_h d_h + curvature_h d_h² / 2)    the pull; see `find_slopes`
+    ∂L/∂a = Σ_j r_j pull_j                                          the expected pull, over the child's parents
+    g = ∂L/∂score = w (pull − expected pull)                        through the softmax
+    ∂L/∂V = w (linear + curvature d) − g precision e                with e = V − the Gaussian's mean
+The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e² / 2. V = pose @ weight gives the rest.
+"""
+
+from collections import namedtuple
+
+from capsulate.ops.em_routing.cpu_tile import TILE
+from capsulate.ops.em_routing.step import MASS_EPSILON
+from capsulate.ops.simd.compiler import inline
+from capsulate.ops.simd.grids import numbers, span, vectors
+from capsulate.ops.simd.packs import fold, lane_sum, outer, sum_each, zeros
+
+Slopes = namedtuple("Slopes", ["constant", "linear", "curvature"])  # [blocks] and twice [blocks, 16]
+
+
+@inline
+def find_slopes(slopes, moments, blocks, scale):
+    """Turn the gradients of mass, mean and variance into `scale` times the loss per unit of weight."""
+    for block in range(blocks):
+        share = scale / (moments.mass[block] + MASS_EPSILON)
+        lost = MASS_EPSILON / (moments.mass[block] + MASS_EPSILON)
+        slopes.constant[block] *= scale
+        for row in range(4):
+            entries = span(4 * row, 4)
+            by_variance, by_mean = slopes.curvature[block, entries], slopes.linear[block, entries]
+            shrinkage = moments.mean[block, entries] * lost
+            slopes.curvature[block, entries] = 2.0 * share * by_variance
+            slopes.linear[block, entries] = (by_mean - 2.0 * by_variance * shrinkage) * share
+            slopes.constant[block] -= share * fold(by_variance * moments.scatter[block, entries])
+
+
+@inline
+def differentiate_even_votes(tile, mean, slopes):
+    """Set `gradients` and `expected` for even assignments, whose size is in `slopes`."""
+    for first in range(0, TILE, 4):
+        children, rise = span(first, 4), zeros(4)
+        for block in range(tile.blocks):
+            rise += 2.0 * slopes.constant[block]
+            for entry in range(16):
+                gap, linear = mean[block, entry] - tile.votes[block, children, entry], slopes.linear[block, entry]
+                slope = linear - slopes.curvature[block, entry] * gap
+                rise -= gap * (linear + slope)  # the trapezoid rule, which is exact on a parabola
+                tile.gradients[block, children, entry] = slope
+        tile.expected[children] = 0.5 * lane_sum(rise)
+
+
+@inline
+def pull(tile, mean, slopes):
+    children = span(0, TILE)
+    for block in range(tile.blocks):
+        rise = zeros(TILE) + slopes.constant[block]
+        for entry in range(16):
+            gap = mean[block, entry] - tile.votes[block, children, entry]
+            rise -= gap * (slopes.linear[block, entry] - 0.5 * slopes.curvature[block, entry] * gap)
+        tile.pulls[block, children] = rise
+
+
+@inline
+def expect(tile):
+    children, expected = span(0, TILE), zeros(TILE)
+    for block in range(tile.blocks):
+        expected += tile.assignments[block, children] * tile.pulls[block, children]
+    tile.expected[children] = lane_sum(expected)
+
+
+@inline
+def differentiate_scores(tile, parents, sums):
+    """Turn the pulls into g / a, and add Σ g, Σ g e and Σ g e² to `sums`."""
+    children = span(0, TILE)
+    for block in range(tile.blocks):
+        surplus = tile.pulls[block, children] - tile.expected[children]
+        tile.pulls[block, children] = tile.assignments[block, children] * surplus
+        tile.total[children] = tile.pulls[block, children] * tile.activations[children]
+        sums.mass[block] += fold(tile.total[children])
+        for row in range(4):
+            entries = span(4 * row, 4)
+            centre, first, second = (
+                parents.mean[block, entries],
+                sums.mean[block, entries],
+                sums.scatter[block, entries],
+            )
+            for child in range(TILE):
+                gap = centre - tile.votes[block, child, entries]
+                pushed = tile.total[child] * gap
+                first -= pushed
+                second += pushed * gap
+            sums.mean[block, entries], sums.scatter[block, entries] = first, second
+
+
+@inline
+def differentiate_parents(sums, parents, blocks):
+    """From Σ g e and Σ g e² to the gradients of mean and precision."""
+    for block in range(blocks):
+        for entry in range(16):
+            sums.mean[block, entry] *= parents.precision[block, entry]
+            sums.scatter[block, entry] *= -0.5
+
+
+@inline
+def differentiate_routed_votes(tile, mean, slopes, parents):
+    """Add one iteration's part to `gradients`, after `differentiate_scores`."""
+    for block in range(tile.blocks):
+        for half in range(8):
+            entries = span(2 * half, 2)
+            linear, curvature = slopes.linear[block, entries], slopes.curvature[block, entries]
+            centre, prior, precision = (
+                mean[block, entries],
+                parents.mean[block, entries],
+                parents.precision[block, entries],
+            )
+            for child in range(TILE):
+                votes = tile.votes[block, child, entries]
+                total = tile.gradients[block, child, entries] + tile.pulls[block, child] * (precision * (prior - votes))
+                slope = linear - curvature * (centre - votes)
+                tile.gradients[block, child, entries] = total + tile.assignments[block, child] * slope
+
+
+@inline
+def differentiate_weight(tile, gradient, first):
+    """gradient [blocks, first + child, 16] += activation × poseᵀ @ vote gradient. It spoils the tile's poses."""
+    for child in range(TILE):
+        tile.poses[child, span(0, 2)] *= tile.activations[child]
+    poses = numbers(tile.poses, (4, 4))
+    for block in range(tile.blocks):
+        for child in range(TILE):
+            for half in range(2):
+                total = gradient[block, first + child, span(8 * half, 8)]
+                for row in range(4):
+                    halves = poses[child, row, span(2 * half, 2)]
+                    total += outer(halves, tile.gradients[block, child, span(4 * row, 4)])
+                gradient[block, first + child, span(8 * half, 8)] = total
+
+
+@inline
+def differentiate_poses(tile, weight, first):
+    """Vote gradient @ weightᵀ. Summing the lanes here too would make each child's products wait for the last's."""
+    for child in range(TILE):
+        for half in range(2):
+            total = zeros(8)
+            for block in range(tile.blocks):
+                votes, matrix = vectors(tile.gradients[block, child], (4,)), vectors(weight[block, first + child], (4,))
+                for column in range(4):
+                    total += outer(votes[span(2 * half, 2), column], matrix[span(0, 4), column])
+            tile.pose_gradients[child, span(8 * half, 8)] = total
+
+
+@inline
+def add_pose_gradient(tile, child, gradient):
+    for half in range(2):
+        gradient[half] += tile.activations[child] * sum_each(tile.pose_gradients[child, span(8 * half, 8)])
