@@ -21,6 +21,8 @@ _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_
 
 def printable(text: object) -> str:
     """`text` on one line, with everything that a terminal would obey or choke on spelled out."""
+    if str(text).isprintable():
+        return str(text)
     return "".join(
         ascii(c)[1:-1] if unicodedata.category(c) in _UNPRINTABLE or unicodedata.bidirectional(c) in _REORDERING else c
         for c in str(text)

@@ -37,7 +37,8 @@ class Decoded(NamedTuple):
 def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: Preprocessing) -> Decoded:
     """`preprocessing.apply` for every source. One that cannot be read is listed, and nothing is printed about it."""
     count, shape = len(sources), preprocessing.held_shape
-    require_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
+    if count > 1:  # asking the system, like starting a thread, takes as long as predicting one image
+        require_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
     images = np.empty((count, *shape), np.uint8)
     reasons: dict[int, str] = {}
     stack = sources if isinstance(sources, np.ndarray) and preprocessing.can_stack(sources) else None
@@ -60,7 +61,7 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
 
     with quiet_pillow(), ThreadPoolExecutor(_THREADS) as pool, console.progress("Reading images", count) as advance:
         try:
-            for done in pool.map(decode, range(0, count, step)):
+            for done in (pool.map if count > step else map)(decode, range(0, count, step)):
                 advance(done)
         finally:
             pool.shutdown(cancel_futures=True)

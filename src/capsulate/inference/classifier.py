@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import Preprocessing
@@ -65,7 +65,9 @@ def read_classifier(path: str | os.PathLike[str]) -> Classifier:
 @torch.no_grad()
 def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> Tensor:
     """[N, classes] on the CPU, for held bytes [N, *held_shape] or for the model's own floats. Sets eval mode."""
-    like = next(model.eval().parameters())
+    if _trains(model):
+        model.eval()
+    like = next(model.parameters())
     size = _BATCH_PIXELS[backend_for(like.device, like.dtype)] // math.prod(images.shape[2:]) + 1
     logits = [like.new_empty(0, model.classes)]
     with exact_float32(like.device), console.progress("Scoring", len(images)) as advance:
@@ -75,3 +77,8 @@ def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> 
             logits.append(model.logits(batch.to(like.dtype)))
             advance(len(batch))
     return torch.cat(logits).float().cpu()
+
+
+def _trains(module: nn.Module | None) -> bool:
+    """A tenth of the time of `eval()` or of `modules()`, which shows in one image's prediction."""
+    return module is not None and (module.training or any(map(_trains, module._modules.values())))
