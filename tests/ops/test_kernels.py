@@ -5,12 +5,12 @@ from copy import deepcopy
 import pytest
 import torch
 from gpu import checks
-from hypothesis import given, settings, strategies as st
+from hypothesis import given, strategies as st
+from ops.shapes import em_cases, seeded
 from routing_cases import (
     DYNAMIC_CASES,
     EM_CASES,
     DynamicCase,
-    EMCase,
     assert_matches_reference,
     check_dynamic_routing,
     check_em_step,
@@ -19,10 +19,8 @@ from routing_cases import (
 from toys import SMALL, small_model
 
 from capsulate.nn import Capsules, ClassCapsules, ConvCapsules, VectorClassCapsules
-from capsulate.ops import Window
 
 CPU = {"backend": "cpu", "device": "cpu"}
-seeded = settings(max_examples=40, derandomize=True, database=None, deadline=None)
 
 
 @pytest.mark.parametrize("across_positions", [False, True])
@@ -46,13 +44,6 @@ def test_em_layer(case, variant, iterations):
         )._asdict()
 
     assert_matches_reference(route, em_inputs(case, routed=False) | dict(layer.named_parameters()), "cpu")
-
-
-@st.composite
-def em_cases(draw):
-    window = Window(draw(st.integers(0, 3)), draw(st.integers(1, 3)))
-    height, width = (draw(st.integers(max(window.size, 1), 7)) for _ in range(2))
-    return EMCase(draw(st.integers(1, 4)), height, width, draw(st.integers(1, 9)), draw(st.integers(1, 26)), window)
 
 
 @seeded

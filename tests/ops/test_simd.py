@@ -8,9 +8,9 @@ import pytest
 from numba import njit
 from scipy.special import softmax
 
-from capsulate.ops import em_routing
+from capsulate import ops
 from capsulate.ops.simd.grids import lanes_below, span, vectors
-from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, maximum, outer, sum_each, transpose, zeros
+from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, log, maximum, outer, sum_each, transpose, zeros
 
 
 @njit
@@ -57,6 +57,17 @@ def test_the_exponential_is_exact_and_then_zero(computed):
     np.testing.assert_allclose(results[6], np.exp(power) * (power >= -50), rtol=2e-5)
 
 
+def test_the_logarithm_is_exact_at_every_scale():
+    @njit
+    def logarithms(values, results):
+        for row in range(len(values) // 8):
+            vectors(results, ())[row] = log(vectors(values, ())[row])
+
+    values = np.concatenate([np.geomspace(1e-30, 1e30, 800), np.linspace(0.5, 2, 792), [np.nan] * 8]).astype("f4")
+    logarithms(values, results := np.empty_like(values))
+    np.testing.assert_allclose(results, np.log(values.astype(float)), rtol=1e-6, atol=2e-7)
+
+
 def test_a_partial_store_leaves_the_rest_alone(computed):
     x, _, results = computed
     np.testing.assert_array_equal(results[7], x * (np.arange(8) < 3)[:, None])
@@ -65,7 +76,7 @@ def test_a_partial_store_leaves_the_rest_alone(computed):
 def test_every_source_of_an_operator_renews_its_cached_kernels():
     from capsulate.ops.simd.compiler import source_digest
 
-    copy = shutil.copytree(Path(em_routing.__file__).parent, Path("operator"))
-    before = source_digest(copy)
-    (copy / "step.py").write_text((copy / "step.py").read_text().replace("1e-8", "1e-6"))
+    copy = shutil.copytree(Path(ops.__file__).parent, Path("ops"), ignore=shutil.ignore_patterns("__pycache__"))
+    before, step = source_digest(copy), copy / "em_routing/step.py"
+    step.write_text(step.read_text().replace("1e-8", "1e-6"))
     assert source_digest(copy) != before

@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.autograd.function import once_differentiable
 
 from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels
 from capsulate.ops.checks import kernel_input
@@ -57,8 +56,18 @@ class _Layer(torch.autograd.Function):
         return poses, logits
 
     @staticmethod
-    @once_differentiable
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        *inputs, record = (each.contiguous() for each in ctx.saved_tensors)
-        of_outputs = (each.contiguous() for each in gradients)
-        return None, None, *kernels("em_layer", "cpu").backward(inputs, *ctx.options, record, *of_outputs)
+        return None, None, *_Gradient.apply(*ctx.options, *ctx.saved_tensors, *gradients)
+
+
+class _Gradient(torch.autograd.Function):
+    """`once_differentiable` would drop a second derivative in silence, where the outputs' gradients are constant."""
+
+    @staticmethod
+    def forward(ctx: Any, window: Window, em: EM, *tensors: Tensor) -> tuple[Tensor, ...]:
+        *inputs, record, of_poses, of_logits = (each.contiguous() for each in tensors)
+        return tuple(kernels("em_layer", "cpu").backward(inputs, window, em, record, of_poses, of_logits))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("The kernels have no autograd formula for a second derivative. Use the reference backend.")

@@ -46,14 +46,14 @@ def activation_logit(rule, temperature, mass, log_sigma, block):
 
 
 @inline
-def fit_gaussians(rule, temperature, rows, bias, precision, blocks):
+def fit_gaussians(rule, temperature, rows, parents, blocks):
+    """Set their bias and precision."""
     moments, log_sigma = recorded(rows)
     for block in range(blocks):
         logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
-        bias[block] = log_sigmoid(logit) - rule.tau * log_sigma[block] + rule.absent[block]
+        parents.bias[block] = log_sigmoid(logit) - rule.tau * log_sigma[block] + rule.absent[block]
         for entry in range(16):
-            precision[block, entry] = rule.tau / (moments.scatter[block, entry] + rule.floor)
-    return Parents(bias, moments.mean, precision)
+            parents.precision[block, entry] = rule.tau / (moments.scatter[block, entry] + rule.floor)
 
 
 @inline
@@ -71,24 +71,24 @@ def forward(share, start, stop, sizes, table, inputs, constants, temperatures, b
     layer = walk.prepare(owner, *sizes, inputs)
     types, blocks, iterations = layer.parent_types, layer.blocks, len(temperatures)
     rule, keeps = prepare_rule(owner, layer, constants, biases), iterations > 1
-    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if keeps else 1, 2, types)
+    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if keeps else 1, 2, 1 / types)
     unrecorded, (bias, _, precision) = scratch(owner, iterations, (RECORD, blocks)), per_parent(owner, blocks)
     for index in range(start, stop):
         image, window = divmod(index, len(table))
         rows = vectors(record, (iterations, RECORD, blocks))[index] if len(record) else unrecorded
-        parents = Parents(bias, precision, precision)
         for t in range(iterations):
             sums, log_sigma = recorded(rows[t])
             work.clear(sums, blocks)
+            parents = Parents(bias, recorded(rows[max(t - 1, 0)])[0].mean, precision)
             if t:
-                parents = fit_gaussians(rule, temperatures[t - 1], rows[t - 1], bias, precision, blocks)
+                fit_gaussians(rule, temperatures[t - 1], rows[t - 1], parents, blocks)
             for first in range(0, table.shape[1], TILE):
                 tile = tile_at(tiles, first // TILE * keeps, min(t, 1))
                 if t:
                     work.score(tile, parents)
                     work.normalize(tile)
                 else:
-                    walk.cast_tile(layer, tile, image, table, window, first)
+                    walk.cast_tile(layer, tile, None, image, table, window, first)
                 for block in range(blocks):
                     work.accumulate(tile, sums, block)
             work.divide_by_mass(sums, blocks)
@@ -135,6 +135,31 @@ def differentiate_logit(rule, temperature, rows, of_rows, of_biases, blocks):
             gradients.scatter[block, entry] += of_logs / (moments.scatter[block, entry] + rule.floor)
 
 
+@inline
+def differentiate_assignments(tile, mean, slopes, parents, sums):
+    work.score(tile, parents)
+    work.normalize(tile)
+    back.pull(tile, mean, slopes)
+    back.expect(tile)
+    back.differentiate_scores(tile, parents, sums)
+
+
+@inline
+def differentiate_votes(tiles, slot, last, means, precisions, of_rows):
+    """Each vote's gradient through all the iterations, and the expected pulls of the first."""
+    tile, even = tile_at(tiles, slot, 0), slopes_at(of_rows[0])
+    if last:
+        back.pull(tile, None, even)
+        second = tile_at(tiles, slot, 1)
+        back.differentiate_even_and_routed_votes(second, even, means[1], slopes_at(of_rows[1]), precisions[0])
+    else:
+        back.differentiate_even_votes(tile, even)
+    back.expect(tile)
+    for t in range(2, last + 1):
+        earlier = Parents(None, means[t - 1], precisions[t - 1])
+        back.differentiate_routed_votes(tile_at(tiles, slot, t), means[t], slopes_at(of_rows[t]), earlier)
+
+
 @kernel("the gradient of EM routing")
 def backward(share, start, stop, sizes, table, inputs, constants, temperatures, biases, record, of_outputs, of_inputs):
     """Write the gradients for images start to stop. Those of weight and biases are their part, in row `share`.
@@ -146,9 +171,10 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
     layer = walk.prepare(owner, *sizes, inputs)
     types, blocks, last = layer.parent_types, layer.blocks, len(temperatures) - 1
     rule, gradients = prepare_rule(owner, layer, constants, biases), walk.prepare_gradients(owner, layer, of_inputs)
-    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if last else 1, last + 1, types)
+    tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if last else 1, last + 1, 1.0, last < 2)
     of_rows, of_biases = scratch(owner, last + 1, (RECORD, blocks)), scratch(owner, 2, (blocks,))
     bias, precisions = scratch(owner, blocks), scratch(owner, last + 1, (blocks, 16))
+    means = scratch(owner, last + 1, (blocks, 16))  # like the votes, as offsets from the first
     for index in range(start * len(table), stop * len(table)):
         image, window = divmod(index, len(table))
         if not window:
@@ -158,30 +184,28 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
             vectors(of_rows, ())[row] = 0.0
         walk.to_lanes(of_outputs[0], index, types, slopes_at(of_rows[last]).linear)
         walk.read_singles(of_outputs[1], index, types, slopes_at(of_rows[last]).constant)
+        origin = recorded(rows[0])[0].mean
+        for t in range(1, last + 1):
+            for entry in range(16 * blocks):
+                vectors(means[t], ())[entry] = vectors(rows[t, 1], ())[entry] - vectors(origin, ())[entry]
         for t in range(last, -1, -1):
-            moments, slopes, earlier = recorded(rows[t])[0], slopes_at(of_rows[t]), max(t - 1, 0)
+            slopes, earlier = slopes_at(of_rows[t]), max(t - 1, 0)
             differentiate_logit(rule, temperatures[t], rows[t], of_rows[t], of_biases, blocks)
-            back.find_slopes(slopes, moments, blocks, 1.0 if t else 1 / types)
-            parents = Parents(bias, moments.mean, precisions[t])
+            back.find_slopes(slopes, recorded(rows[t])[0], blocks, 1.0 if t else 1 / types)
+            parents, sums = Parents(bias, means[earlier], precisions[earlier]), recorded(of_rows[earlier])[0]
             if t:
-                parents = fit_gaussians(rule, temperatures[earlier], rows[earlier], bias, precisions[earlier], blocks)
+                fit_gaussians(rule, temperatures[earlier], rows[earlier], parents, blocks)
             for first in range(0, table.shape[1], TILE):
                 slot = first // TILE if last else 0
                 tile = tile_at(tiles, slot, t)
                 if t == last:
-                    walk.cast_tile(layer, tile, image, table, window, first)
-                if t:
-                    work.score(tile, parents)
-                    work.normalize(tile)
-                    back.pull(tile, moments.mean, slopes)
-                    back.expect(tile)
-                    back.differentiate_scores(tile, parents, recorded(of_rows[earlier])[0])
+                    walk.cast_tile(layer, tile, origin, image, table, window, first)
+                if t > 1:
+                    differentiate_assignments(tile, means[t], slopes, parents, sums)
+                elif t:
+                    differentiate_assignments(tile, means[t], slopes, Parents(bias, None, parents.precision), sums)
                 else:
-                    back.differentiate_even_votes(tile, moments.mean, slopes)
-                    for later in range(1, last + 1):
-                        fitted = Parents(bias, recorded(rows[later - 1])[0].mean, precisions[later - 1])
-                        mean, slopes_then = recorded(rows[later])[0].mean, slopes_at(of_rows[later])
-                        back.differentiate_routed_votes(tile_at(tiles, slot, later), mean, slopes_then, fitted)
+                    differentiate_votes(tiles, slot, last, means, precisions, of_rows)
                     walk.differentiate_casting(layer, tile, gradients, image, table, window, first)
                 walk.differentiate_activations(tile, gradients, image, table, window, first)
             if t:

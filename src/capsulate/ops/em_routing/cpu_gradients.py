@@ -10,7 +10,7 @@ The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e
 
 from collections import namedtuple
 
-from capsulate.ops.em_routing.cpu_tile import TILE
+from capsulate.ops.em_routing.cpu_tile import TILE, offset_of
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, span, vectors
@@ -36,28 +36,13 @@ def find_slopes(slopes, moments, blocks, scale):
 
 
 @inline
-def differentiate_even_votes(tile, mean, slopes):
-    """Set `gradients` and `expected` for even assignments, whose size is in `slopes`."""
-    for first in range(0, TILE, 4):
-        children, rise = span(first, 4), zeros(4)
-        for block in range(tile.blocks):
-            rise += 2.0 * slopes.constant[block]
-            for entry in range(16):
-                gap, linear = mean[block, entry] - tile.votes[block, children, entry], slopes.linear[block, entry]
-                slope = linear - slopes.curvature[block, entry] * gap
-                rise -= gap * (linear + slope)  # the trapezoid rule, which is exact on a parabola
-                tile.gradients[block, children, entry] = slope
-        tile.expected[children] = 0.5 * lane_sum(rise)
-
-
-@inline
 def pull(tile, mean, slopes):
     children = span(0, TILE)
     for block in range(tile.blocks):
         rise = zeros(TILE) + slopes.constant[block]
         for entry in range(16):
-            gap = mean[block, entry] - tile.votes[block, children, entry]
-            rise -= gap * (slopes.linear[block, entry] - 0.5 * slopes.curvature[block, entry] * gap)
+            offset = offset_of(tile.votes[block, children, entry], mean, block, entry)
+            rise += offset * (slopes.linear[block, entry] + 0.5 * slopes.curvature[block, entry] * offset)
         tile.pulls[block, children] = rise
 
 
@@ -80,16 +65,12 @@ def differentiate_scores(tile, parents, sums):
         sums.mass[block] += fold(tile.total[children])
         for row in range(4):
             entries = span(4 * row, 4)
-            centre, first, second = (
-                parents.mean[block, entries],
-                sums.mean[block, entries],
-                sums.scatter[block, entries],
-            )
+            first, second = sums.mean[block, entries], sums.scatter[block, entries]
             for child in range(TILE):
-                gap = centre - tile.votes[block, child, entries]
-                pushed = tile.total[child] * gap
-                first -= pushed
-                second += pushed * gap
+                offset = offset_of(tile.votes[block, child, entries], parents.mean, block, entries)
+                pushed = tile.total[child] * offset
+                first += pushed
+                second += pushed * offset
             sums.mean[block, entries], sums.scatter[block, entries] = first, second
 
 
@@ -103,21 +84,57 @@ def differentiate_parents(sums, parents, blocks):
 
 
 @inline
+def differentiate_even_votes(tile, even):
+    """Set `gradients` and `pulls` for offsets under even assignments, whose size is part of the slopes `even`."""
+    for part in range(tile.blocks * 2):
+        block, children, rise = part // 2, span(part % 2 * 4, 4), zeros(4)
+        for entry in range(16):
+            offset, linear = tile.votes[block, children, entry], even.linear[block, entry]
+            slope = linear + even.curvature[block, entry] * offset
+            rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
+            tile.gradients[block, children, entry] = slope
+        tile.pulls[block, children] = even.constant[block] + 0.5 * rise
+
+
+@inline
 def differentiate_routed_votes(tile, mean, slopes, parents):
-    """Add one iteration's part to `gradients`, after `differentiate_scores`."""
+    """Add an iteration's part to `gradients`, after `differentiate_scores`."""
     for block in range(tile.blocks):
-        for half in range(8):
-            entries = span(2 * half, 2)
-            linear, curvature = slopes.linear[block, entries], slopes.curvature[block, entries]
-            centre, prior, precision = (
+        for pair in range(8):
+            entries = span(2 * pair, 2)
+            linear, curvature, centre = (
+                slopes.linear[block, entries],
+                slopes.curvature[block, entries],
                 mean[block, entries],
-                parents.mean[block, entries],
-                parents.precision[block, entries],
             )
+            prior, precision = parents.mean[block, entries], parents.precision[block, entries]
             for child in range(TILE):
                 votes = tile.votes[block, child, entries]
-                total = tile.gradients[block, child, entries] + tile.pulls[block, child] * (precision * (prior - votes))
-                slope = linear - curvature * (centre - votes)
+                total = tile.gradients[block, child, entries] - tile.pulls[block, child] * precision * (votes - prior)
+                slope = linear + curvature * (votes - centre)
+                tile.gradients[block, child, entries] = total + tile.assignments[block, child] * slope
+
+
+@inline
+def differentiate_even_and_routed_votes(tile, even, mean, slopes, precisions):
+    """The two above at once, for offsets from the mean of the even iteration, which is the parents' too."""
+    for block in range(tile.blocks):
+        for pair in range(8):
+            entries = span(2 * pair, 2)
+            linear, curvature, centre = (
+                slopes.linear[block, entries],
+                slopes.curvature[block, entries],
+                mean[block, entries],
+            )
+            base, bend, precision = (
+                even.linear[block, entries],
+                even.curvature[block, entries],
+                precisions[block, entries],
+            )
+            for child in range(TILE):
+                offsets = tile.votes[block, child, entries]
+                total = base + (bend - tile.pulls[block, child] * precision) * offsets
+                slope = linear + curvature * (offsets - centre)
                 tile.gradients[block, child, entries] = total + tile.assignments[block, child] * slope
 
 
@@ -139,7 +156,7 @@ def differentiate_weight(tile, gradient, first):
 
 @inline
 def differentiate_poses(tile, weight, first):
-    """Vote gradient @ weightᵀ. Summing the lanes here too would make each child's products wait for the last's."""
+    """Replace the first block's gradients by Σ vote gradient @ weightᵀ. To sum the lanes here too would stall."""
     for child in range(TILE):
         for half in range(2):
             total = zeros(8)
@@ -147,10 +164,10 @@ def differentiate_poses(tile, weight, first):
                 votes, matrix = vectors(tile.gradients[block, child], (4,)), vectors(weight[block, first + child], (4,))
                 for column in range(4):
                     total += outer(votes[span(2 * half, 2), column], matrix[span(0, 4), column])
-            tile.pose_gradients[child, span(8 * half, 8)] = total
+            tile.gradients[0, child, span(8 * half, 8)] = total
 
 
 @inline
 def add_pose_gradient(tile, child, gradient):
     for half in range(2):
-        gradient[half] += tile.activations[child] * sum_each(tile.pose_gradients[child, span(8 * half, 8)])
+        gradient[half] += tile.activations[child] * sum_each(tile.gradients[0, child, span(8 * half, 8)])

@@ -60,7 +60,7 @@ def forward(share, start, stop, sizes, table, inputs, gaussians, moments):
     types, children, routed, across = sizes
     owner = [np.empty(0, np.float32)]
     layer, rivals = walk.prepare(owner, types, children, inputs), scratch(owner, children * across, (3,))
-    tile = work.tile_at(work.new_tiles(owner, layer.blocks, 1, 1, types), 0, 0)
+    tile = work.tile_at(work.new_tiles(owner, layer.blocks, 1, 1, 1 / types), 0, 0)
     parents, sums = Parents(*per_parent(owner, tile.blocks)), Sums(*per_parent(owner, tile.blocks))
     together = len(table) if across else 1
     for group in range(start * together, stop * together, together):
@@ -71,7 +71,7 @@ def forward(share, start, stop, sizes, table, inputs, gaussians, moments):
                 if routed:
                     read_parents(gaussians, index, types, parents, LOWEST)
                 for first in range(0, table.shape[1], TILE):
-                    walk.cast_tile(layer, tile, image, table, window, first)
+                    walk.cast_tile(layer, tile, None, image, table, window, first)
                     if routed:
                         work.score(tile, parents)
                         if not final:
@@ -107,7 +107,7 @@ def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, of_ou
     owner = [np.empty(0, np.float32)]
     layer, rivals = walk.prepare(owner, types, children, inputs), scratch(owner, children * across, (3,))
     gradients, blocks = walk.prepare_gradients(owner, layer, of_inputs), layer.blocks
-    tile = work.tile_at(work.new_tiles(owner, blocks, 1, 1, types), 0, 0)
+    tile = work.tile_at(work.new_tiles(owner, blocks, 1, 1, 1.0, not routed), 0, 0)
     parents, sums = Parents(*per_parent(owner, blocks)), Sums(*per_parent(owner, blocks))
     moments, slopes = Sums(*per_parent(owner, blocks)), back.Slopes(*per_parent(owner, blocks))
     for image in range(start, stop):
@@ -122,15 +122,16 @@ def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, of_ou
                 if routed:
                     read_parents(gaussians, index, types, parents, LOWEST)
                 for first in range(0, table.shape[1], TILE):
-                    walk.cast_tile(layer, tile, image, table, window, first)
                     if routed:
+                        walk.cast_tile(layer, tile, None, image, table, window, first)
                         work.score(tile, parents)
                         back.pull(tile, moments.mean, slopes)
                         if final:
                             assign(rivals, across, tile, table, window, first)
-                        back.expect(tile)
                     else:
-                        back.differentiate_even_votes(tile, moments.mean, slopes)
+                        walk.cast_tile(layer, tile, moments.mean, image, table, window, first)
+                        back.differentiate_even_votes(tile, slopes)
+                    back.expect(tile)
                     if not final:
                         meet_rivals(rivals, tile, table, window, first)
                         continue

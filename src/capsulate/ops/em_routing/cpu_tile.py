@@ -1,7 +1,7 @@
 """The work per vote, on a tile of children whose votes fit in the first-level cache.
 
 Lanes are parent types, in `blocks` of eight. Unused lanes have zero weights and the lowest bias.
-A `gap` is mean − vote, in that order because x86 can subtract straight from memory.
+A mean of None says that the votes were cast as offsets from it, which spares every later subtraction.
 """
 
 from collections import namedtuple
@@ -26,7 +26,6 @@ Tile = namedtuple(
         "expected",  # Σ assignment × gradient of its weight
         "votes",  # [blocks, TILE, 16]
         "gradients",  # [blocks, TILE, 16]: of the votes, per unit of their child's activation
-        "pose_gradients",  # [TILE, 16], before the sum over lanes
         "assignments",  # [blocks, TILE]; earlier their logits
         "pulls",  # [blocks, TILE]: gradients of the weights, then of the logits per unit of activation
     ],
@@ -37,11 +36,15 @@ Sums = namedtuple("Sums", ["mass", "mean", "scatter"])
 
 
 @inline
-def new_tiles(owner, blocks, slots, iterations, parent_types):
-    """Room to keep the votes of several tiles, and their assignments in each iteration, which start even."""
+def new_tiles(owner, blocks, slots, iterations, even, in_place=True):
+    """Room to keep the votes of several tiles, and their assignments in each iteration, which start as `even`.
+
+    Gradients `in_place` overwrite their votes, which keeps a tile's work within the first-level cache.
+    """
+    votes = scratch(owner, slots, (blocks, TILE, 16))
     assignments = scratch(owner, iterations, (slots, blocks, TILE))
     for row in range(slots * blocks):
-        vectors(assignments, (TILE,))[row, span(0, TILE)] = 1 / parent_types
+        vectors(assignments, (TILE,))[row, span(0, TILE)] = even
     return Tile(
         blocks,
         scratch(owner, slots, (TILE, 2)),
@@ -49,9 +52,8 @@ def new_tiles(owner, blocks, slots, iterations, parent_types):
         scratch(owner, TILE),
         scratch(owner, TILE),
         scratch(owner, TILE),
-        scratch(owner, slots, (blocks, TILE, 16)),
-        scratch(owner, blocks, (TILE, 16)),
-        scratch(owner, TILE, (16,)),
+        votes,
+        votes if in_place else scratch(owner, slots, (blocks, TILE, 16)),
         assignments,
         scratch(owner, iterations, (slots, blocks, TILE)),
     )
@@ -67,8 +69,7 @@ def tile_at(tiles, slot, iteration):
         tiles.total,
         tiles.expected,
         tiles.votes[slot],
-        tiles.gradients,
-        tiles.pose_gradients,
+        tiles.gradients[slot],
         tiles.assignments[iteration, slot],
         tiles.pulls[iteration, slot],
     )
@@ -86,13 +87,19 @@ def clear(sums, blocks):
 
 
 @inline
-def vote(tile, weight, block):
-    """V = pose @ weight, for weight [TILE, 16]."""
+def offset_of(votes, mean, block, entries):
+    return votes if mean is None else votes - mean[block, entries]
+
+
+@inline
+def vote(tile, weight, block, origin):
+    """V = pose @ weight − origin, for weight [TILE, 16]."""
     poses = numbers(tile.poses, (4, 4))
     for child in range(TILE):
         for half in range(2):
             rows = span(2 * half, 2)
             votes = outer(poses[child, rows, 0], weight[child, span(0, 4)])
+            votes = offset_of(votes, origin, block, span(8 * half, 8))
             for inner in range(1, 4):
                 votes += outer(poses[child, rows, inner], weight[child, span(4 * inner, 4)])
             tile.votes[block, child, span(8 * half, 8)] = votes
@@ -106,8 +113,8 @@ def score(tile, parents):
     for block in range(tile.blocks):
         distance = zeros(TILE)
         for entry in range(16):
-            gap = parents.mean[block, entry] - tile.votes[block, children, entry]
-            distance += parents.precision[block, entry] * gap * gap
+            offset = offset_of(tile.votes[block, children, entry], parents.mean, block, entry)
+            distance += parents.precision[block, entry] * offset * offset
         tile.assignments[block, children] = parents.bias[block] - 0.5 * distance
     for block in range(tile.blocks):
         top = maximum(top, tile.assignments[block, children])
@@ -146,8 +153,8 @@ def accumulate(tile, sums, block):
         entries = span(4 * row, 4)
         centre, scatter = sums.mean[block, entries], sums.scatter[block, entries]
         for child in range(TILE):
-            gap = centre - votes[child, entries]
-            scatter += weights[child] * gap * gap
+            offset = centre - votes[child, entries]
+            scatter += weights[child] * offset * offset
         sums.scatter[block, entries] = scatter
 
 

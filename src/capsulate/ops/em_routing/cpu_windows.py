@@ -87,7 +87,7 @@ def prepare_gradients(owner, layer, arrays):
 
 
 @inline
-def cast_tile(layer, tile, image, table, window, first):
+def cast_tile(layer, tile, origin, image, table, window, first):
     """The votes of the children from `first` on. `table` [windows, children] lists them by their index in an image."""
     count = min(TILE, table.shape[1] - first)
     for slot in range(TILE):
@@ -96,7 +96,7 @@ def cast_tile(layer, tile, image, table, window, first):
         tile.activations[slot] = layer.activations[image, child] if slot < count else np.float32(0)
     matrix = first % layer.matrices
     for block in range(tile.blocks):
-        vote(tile, vectors(layer.weight[block, matrix], (16,)), block)
+        vote(tile, vectors(layer.weight[block, matrix], (16,)), block, origin)
         if layer.has_coordinates:
             for slot in range(count):
                 tile.votes[block, slot, span(0, 2)] += layer.coordinates[table[window, first + slot], span(0, 2)]
