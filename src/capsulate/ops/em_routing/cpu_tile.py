@@ -99,10 +99,10 @@ def vote(tile, weight, block, origin):
         for half in range(2):
             rows = span(2 * half, 2)
             votes = outer(poses[child, rows, 0], weight[child, span(0, 4)])
-            votes = offset_of(votes, origin, block, span(8 * half, 8))
             for inner in range(1, 4):
                 votes += outer(poses[child, rows, inner], weight[child, span(4 * inner, 4)])
-            tile.votes[block, child, span(8 * half, 8)] = votes
+            # Last, so that both passes round a vote alike: a collapsed parent magnifies any difference.
+            tile.votes[block, child, span(8 * half, 8)] = offset_of(votes, origin, block, span(8 * half, 8))
 
 
 @inline
