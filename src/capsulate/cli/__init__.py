@@ -1,5 +1,7 @@
 """The `capsulate` command. Each command imports the library when it runs, so that `--help` needs no torch."""
 
+import atexit
+import gc
 import io
 import os
 import sys
@@ -33,6 +35,7 @@ def _app() -> App:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
+    atexit.register(gc.freeze)  # or Python walks through all of torch once more as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -92,7 +92,8 @@ def predict(
 
     if csv:
         say_row("path", "label", *(f"{kind}:{name}" for kind in ("probability", "score") for name in predictor.classes))
-    with console.silenced(sys.stdout.isatty()):  # there the answers show the progress, and a bar would tear them
+    # On a terminal the answers show the progress, and a bar would tear them.
+    with console.silenced(sys.stdout.isatty()), predictor._quickest_start(paths):
         for each in predictor.iter_predictions(paths, on_unreadable=complain):
             if json:
                 say_json(asdict(each))

@@ -3,6 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -15,9 +16,11 @@ from capsulate import console
 from capsulate.data import ImageSource, Preprocessing, Skipped, decode_images, find_images, load_split
 from capsulate.errors import CapsulateError
 from capsulate.inference.metrics import Evaluation
+from capsulate.ops import use_backend
 from capsulate.validation import require
 
 _CHUNK = 256
+_PIXELS_WORTH_A_KERNEL = 20_000
 _CHANNEL_COUNTS = range(1, 5)
 
 
@@ -69,6 +72,12 @@ class Predictor(ABC):
         is_stream = isinstance(images, Iterable) and not isinstance(images, Sequence | np.ndarray | Tensor)
         stream: Any = images
         return self._predictions(([image] for image in stream) if is_stream else [images], on_unreadable)
+
+    def _quickest_start(self, paths: Sequence[Path]) -> AbstractContextManager[None]:
+        """For a process that predicts only these: the reference is done with a few before Numba has started."""
+        pixels = len(paths) * sum(each.height * each.width for each in self._preprocessings)
+        is_little = pixels < _PIXELS_WORTH_A_KERNEL and not any(map(os.path.isdir, paths))
+        return use_backend("reference") if is_little else nullcontext()
 
     def _predictions(
         self, arrivals: Iterable[Any], on_unreadable: Callable[[Skipped], None] | None

@@ -9,7 +9,7 @@ from capsulate.ops.backend import is_transformed
 
 def in_fastest_layout(features: Tensor) -> Tensor:
     """Channels-last, except on an Apple GPU, where BatchNorm's gradient is then wrong (pytorch/pytorch#175189)."""
-    if features.is_mps or is_transformed([features]):  # vmap has no layouts
+    if features.is_mps or is_transformed():  # vmap has no layouts
         return features.contiguous()
     return features.to(memory_format=torch.channels_last)
 

@@ -21,7 +21,7 @@ def is_true_class(activations: Tensor, labels: Tensor) -> Tensor:
         )
     true = labels == 1 if labels.ndim == 2 else labels[:, None] == torch.arange(shape[1], device=labels.device)
     # Reading values would make a GPU wait, and stop a compiler or a transform.
-    if labels.is_cpu and not torch.compiler.is_compiling() and not is_transformed([labels]):
+    if labels.is_cpu and not torch.compiler.is_compiling() and not is_transformed():
         valid = true | (labels == 0) if labels.ndim == 2 else true.any(1)
         require(valid.all(), f"Labels must be class numbers from 0 to {shape[1] - 1}, or rows of 0 and 1.")
     return true

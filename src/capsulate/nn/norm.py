@@ -1,7 +1,7 @@
 """BatchNorm that also trains on a batch with one value per channel."""
 
+import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 
 class BatchNorm(nn.modules.batchnorm._BatchNorm):
@@ -11,6 +11,7 @@ class BatchNorm(nn.modules.batchnorm._BatchNorm):
         pass
 
     def forward(self, input: Tensor) -> Tensor:
-        if self.training and input.numel() == input.shape[1]:
-            return F.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
-        return super().forward(input)
+        if (self.training and input.numel() != input.shape[1]) or (mean := self.running_mean) is None:
+            return super().forward(input)
+        # The two wrappers above this call take as long as it does for one image.
+        return torch.batch_norm(input, self.weight, self.bias, mean, self.running_var, False, 0.0, self.eps, True)

@@ -2,7 +2,7 @@
 
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import copy_context
@@ -13,7 +13,7 @@ from typing import Literal, get_args
 
 import torch
 from torch import Tensor
-from torch.autograd.forward_ad import unpack_dual
+from torch.autograd import forward_ad
 
 from capsulate import console
 from capsulate.errors import CapsulateError
@@ -84,10 +84,15 @@ def why_no_kernel(
     return "no kernel runs on an Apple GPU" if device.type == "mps" else ""
 
 
-def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, **sizes: int) -> Backend:
-    """The backend that routes such tensors now; never `auto`. `sizes` are those of `why_no_kernel`."""
+def backend_for(
+    device: torch.device, dtype: torch.dtype = torch.float32, pays: bool = True, /, **sizes: int
+) -> Backend:
+    """The backend that routes such tensors now; never `auto`. `sizes` are those of `why_no_kernel`.
+
+    Unless a kernel `pays` for this work, it runs only if it was asked for by name.
+    """
     name = _choice.backend
-    if name == "reference" or why_no_kernel(device, dtype, **sizes):
+    if name == "reference" or (name == "auto" and not pays) or why_no_kernel(device, dtype, **sizes):
         return "reference"
     if name == "auto":
         # Triton is chosen only by name until its kernels have passed on a real GPU.
@@ -117,19 +122,18 @@ def _try_cpu_kernels(operator: str, backward: bool) -> None:
         console.warn(f"The CPU kernels do not compile ({cause}), so routing runs on the far slower reference.")
 
 
-def is_transformed(tensors: Iterable[Tensor]) -> bool:
-    """Whether `torch.func` or forward-mode autograd is at work on any, which only the reference can follow."""
-    return not torch.compiler.is_compiling() and any(
-        torch.func.debug_unwrap(tensor, recurse=False) is not tensor or unpack_dual(tensor).tangent is not None
-        for tensor in tensors
-    )
+def is_transformed() -> bool:
+    """Whether `torch.func` or forward-mode autograd is at work, which only the reference can follow."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
 
 
 def is_plain(tensors: Sequence[Tensor]) -> bool:
     """Whether no compiler, tracer or transform has to see what is done with them."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or type(tensors[0]) is not Tensor:
+    if is_transformed() or torch.compiler.is_compiling() or torch.jit.is_tracing():
         return False
-    return not torch.overrides.has_torch_function(tensors) and not is_transformed(tensors)
+    return type(tensors[0]) is Tensor and not torch.overrides.has_torch_function(tensors)
 
 
 @cache

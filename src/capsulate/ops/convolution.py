@@ -23,19 +23,20 @@ _LEAST_OUTPUTS = 1024  # positions in a batch, to repay the transform of the wei
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """`conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
-    if _gains(features, weight.shape[-1], stride):
-        return toom_cook(features, weight, bias, stride)
+    if is_for_the_cpu_backend(features) and features.ndim == 4:
+        window = weight.shape[-1]
+        rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
+        if len(features) * rows * columns < _LEAST_OUTPUTS:
+            features = features.contiguous()  # channels-last would reorder the weight, which is the larger
+        elif rows >= 4 and _LEAST_TAPS <= -(-window // stride) <= _MOST_POINTS - 3:
+            return toom_cook(features, weight, bias, stride)
     return F.conv2d(features, weight, bias, stride)
 
 
-def _gains(features: Tensor, window: int, stride: int) -> bool:
+def is_for_the_cpu_backend(features: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or features.dtype != torch.float32:
         return False
-    if not features.is_cpu or features.ndim != 4 or backend_for(features.device) != "cpu":
-        return False
-    rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
-    suited = _LEAST_TAPS <= -(-window // stride) <= _MOST_POINTS - 3
-    return suited and rows >= 4 and len(features) * rows * columns >= _LEAST_OUTPUTS
+    return features.is_cpu and backend_for(features.device) == "cpu"
 
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels
 from capsulate.ops.checks import kernel_input
-from capsulate.ops.em_routing.fused import FusedVotes, checked_children
+from capsulate.ops.em_routing.fused import FusedVotes
 from capsulate.ops.em_routing.step import Votes, Window
 
 _MOST_VOTES_IN_A_WINDOW = 2**17  # 8 MB for each thread
@@ -31,13 +31,12 @@ def em_in_one_pass(
     if not isinstance(votes, FusedVotes) or votes.backend != "cpu" or (across_positions and votes.window.overlaps):
         return None
     fits = len(em.temperatures) == 1 or votes.children_per_parent * votes.parent_types <= _MOST_VOTES_IN_A_WINDOW
-    children = votes.poses, votes.activations, votes.weight
-    if not (fits and is_plain([*children, beta_a, beta_u]) and cpu_kernels_compile("em_layer")):
+    inputs = votes.poses, votes.activations, votes.weight.contiguous(), beta_a.float(), beta_u.float()
+    if not (fits and is_plain(inputs) and cpu_kernels_compile("em_layer")):
         return None
-    biases = (
-        kernel_input("a bias", each.float(), (votes.parent_types,), votes.poses.device) for each in (beta_a, beta_u)
-    )
-    inputs = *checked_children(*children), *biases
+    one_for_each_type = beta_a.shape == beta_u.shape == (votes.parent_types,)  # `Votes` has checked the other shapes
+    if not (one_for_each_type and all(each.is_cpu and each.dtype == torch.float32 for each in inputs)):
+        return None
     apply = _Layer.apply if torch.is_grad_enabled() else _predict
     poses, logits = apply(votes.window, em, *inputs)
     return poses, logits

@@ -28,8 +28,7 @@ class FusedVotes(Votes):
         self.backend = backend
 
     def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
-        transformed = is_transformed([self.poses, self.activations, self.weight, *(parents or ())])
-        if transformed or (self.backend == "cpu" and not cpu_kernels_compile("em_routing")):
+        if is_transformed() or (self.backend == "cpu" and not cpu_kernels_compile("em_routing")):
             stored = StoredVotes(self.poses, self.activations, self.weight, self.window)
             return stored.step(parents, across_positions=across_positions)
         activations = self.activations
@@ -49,18 +48,12 @@ class FusedVotes(Votes):
         return counts.clamp_min(1).view(height, width, 1)
 
 
-def checked_children(poses: Tensor, activations: Tensor, weight: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    return (
-        kernel_input("poses", poses, (*poses.shape[:4], 16), poses.device),
-        kernel_input("activations", activations, poses.shape[:4], poses.device),
-        kernel_input("weight", weight, weight.shape, poses.device),
-    )
-
-
 def _checked(inputs: list[Tensor], window: Window) -> tuple[Tensor, Tensor, Tensor, Window, Gaussians | None]:
     poses, activations, weight, *parents = inputs
     shape, device = parent_shape(poses, activations, weight, window), poses.device
-    poses, activations, weight = checked_children(poses, activations, weight)
+    poses = kernel_input("poses", poses, (*poses.shape[:4], 16), device)
+    activations = kernel_input("activations", activations, poses.shape[:4], device)
+    weight = kernel_input("weight", weight, weight.shape, device)
     if not parents:
         return poses, activations, weight, window, None
     fields = zip(Gaussians._fields, parents, ((*shape, 16), (*shape, 16), shape), strict=True)
