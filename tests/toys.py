@@ -29,6 +29,19 @@ SMALL = {
     "dcnet++": {"trunk_widths": (3,), "trunk_depth": 1, "types": (2,)},
 }
 QUICK = {**_SMALL_MATRIX, "epochs": 3, "batch_size": 16}
+_RESIDUAL = {"trunk": "residual", "trunk_widths": (3, 5, 9), "trunk_depth": 4, "trunk_strides": (1, 2, 1)}
+# Between them, every operation and every branch of the C, on sizes that fill no tile.
+LOWERED = {
+    "normalized": {"shape": (3, 23, 26), "iterations": (2, 1, 3), "standardize": "dataset"},
+    "hasani": {"shape": (1, 21, 19), "variant": "hasani", "standardize": "image"},
+    "hinton": {"shape": (1, 25, 22), "variant": "hinton", "iterations": (2, 2, 2), "trunk_widths": (7,)},
+    "variational": {"shape": (2, 19, 27), "variant": "variational", "iterations": (3, 2, 2)},
+    "residual": {"shape": (3, 13, 11), **_RESIDUAL, "windows": (2, 1), "strides": (3, 1)},
+    "one layer": {"shape": (5, 9, 7), "trunk": "plain", "trunk_widths": (1, 11), "types": (3,), "pose_size": 3},
+    "cnn": {"name": "cnn", "shape": (3, 17, 21), **_RESIDUAL, "standardize": "image"},
+    "capsnet": {"name": "capsnet", "shape": (1, 21, 19), "spare_class": True},
+    "residual-capsnet": {"name": "residual-capsnet", "shape": (3, 11, 14), "skip": 1, "iterations": (2,)},
+}
 
 
 def patterns(classes, each, side=22, seed=0):
@@ -60,6 +73,25 @@ def small_classifier(name="matrix", classes=("cat", "dog", "owl"), shape=(1, 22,
         for _ in range(20):
             model(torch.rand(4, *shape))
     return capsulate.Classifier(model.eval(), classes)
+
+
+@torch.no_grad()
+def lively_classifier(name="matrix", shape=(1, 22, 22), **options):
+    """Untrained, but no scale is 1 and no bias 0, and each image gets probabilities of its own. Also returns images."""
+    model = small_model(name, shape, 5, **options)
+    coarse = torch.rand(12, shape[0], 4, 4) * torch.rand(12, 1, 1, 1)
+    pixels = (torch.nn.functional.interpolate(coarse, shape[1:]) * 205 + 50 * torch.rand(12, *shape)).byte()
+    model.standardize.fit(pixels / 255)
+    for key, parameter in model.named_parameters():
+        if parameter.ndim == 1:
+            parameter += 0.2 * torch.randn_like(parameter)
+        elif key == "head.weight" and "capsnet" in name:
+            parameter.normal_()
+    for norm in model.modules():
+        norm.momentum = 1.0
+    model(pixels / 255)
+    logits = model.eval().logits(pixels / 255)
+    return capsulate.Classifier(model, "abcde", temperature=(logits - logits.mean(1, keepdim=True)).std()), pixels
 
 
 def as_flags(settings):

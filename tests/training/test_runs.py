@@ -255,3 +255,12 @@ def test_a_history_that_a_spreadsheet_holds_does_not_end_training(photos, monkey
     monkeypatch.setattr(Path, "replace", as_on_windows)
     assert len(train(photos).history) == 3
     assert capsys.readouterr().err.count("Another program holds") == 1
+
+
+@pytest.mark.parametrize(("has_instructions", "expected"), [(True, "bfloat16"), (False, "float32")])
+def test_a_run_stores_the_precision_that_auto_became(photos, monkeypatch, has_instructions, expected):
+    monkeypatch.setattr(torch.cpu, "_is_avx512_bf16_supported", lambda: has_instructions)
+    for seeds in 1, 2:
+        settings = QUICK | {"epochs": 1, "precision": "auto", "controls": False, "report": False}
+        runs = capsulate.sweep(photos, out="study", seeds=seeds, **settings).runs
+    assert [run.recipe.precision for run in runs] == [expected] * 2

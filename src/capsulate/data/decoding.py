@@ -4,7 +4,7 @@ import math
 import os
 import threading
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any, NamedTuple
@@ -59,12 +59,11 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
                 reasons[index] = error.reason
         return stop - start
 
-    with quiet_pillow(), ThreadPoolExecutor(_THREADS) as pool, console.progress("Reading images", count) as advance:
-        try:
-            for done in (pool.map if count > step else map)(decode, range(0, count, step)):
-                advance(done)
-        finally:
-            pool.shutdown(cancel_futures=True)
+    with quiet_pillow():
+        if count > step:
+            _on_threads(decode, range(0, count, step))
+        elif count:
+            decode(0)
 
     kept = [index for index in range(count) if index not in reasons]
     # Gaps are closed in place, as indexing would hold every image twice.
@@ -72,6 +71,15 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
         images[position] = images[kept[position]]
     skipped = [Skipped(_name(sources[index], index), reasons[index]) for index in sorted(reasons)]
     return Decoded(torch.from_numpy(images[: len(kept)]), kept, skipped)
+
+
+def _on_threads(decode: Callable[[int], int], starts: range) -> None:
+    with ThreadPoolExecutor(_THREADS) as pool, console.progress("Reading images", starts.stop) as advance:
+        try:
+            for done in pool.map(decode, starts):
+                advance(done)
+        finally:
+            pool.shutdown(cancel_futures=True)
 
 
 @contextmanager

@@ -79,8 +79,11 @@ class Preprocessing:
 
     def to_input(self, images: torch.Tensor) -> torch.Tensor:
         """The centre of uint8 [N, *held_shape], as float32 [N, *input_shape] in [0, 1]."""
-        centre = images[..., self.margin : self.margin + self.height, self.margin : self.margin + self.width]
-        return centre.float().div(255).contiguous()
+        return self.centre(images).float().div(255).contiguous()
+
+    def centre(self, images: torch.Tensor) -> torch.Tensor:
+        """[..., *held_shape] without the margin."""
+        return images[..., self.margin : -self.margin, self.margin : -self.margin] if self.margin else images
 
     def steps(self) -> list[str]:
         """What to do to an ordinary photograph, for someone who has only the exported network."""

@@ -10,6 +10,11 @@ Standardization = Literal["none", "dataset", "image"]
 _LEAST_SPREAD = 1 / 255  # so that a blank image stays blank
 
 
+def by_each_image(images: Tensor) -> Tensor:
+    centred = images - images.mean((1, 2, 3), keepdim=True)
+    return centred * (centred.square().mean((1, 2, 3), keepdim=True) + _LEAST_SPREAD**2).rsqrt()
+
+
 class Standardize(nn.Module):
     """By each channel's statistics over a `dataset`, by each `image`'s own, or not at all."""
 
@@ -31,6 +36,5 @@ class Standardize(nn.Module):
 
     def forward(self, images: Tensor) -> Tensor:
         if self.mode == "image":
-            centred = images - images.mean((1, 2, 3), keepdim=True)
-            return centred * (centred.square().mean((1, 2, 3), keepdim=True) + _LEAST_SPREAD**2).rsqrt()
+            return by_each_image(images)
         return (images - self.mean) / self.spread if self.mode == "dataset" else images

@@ -15,7 +15,7 @@ from capsulate import console
 from capsulate.data import Split, load_split, warp
 from capsulate.data.catalog import SplitName
 from capsulate.inference import Classifier
-from capsulate.inference.classifier import infer_logits
+from capsulate.inference.scoring import infer_logits
 from capsulate.nn import Capsules, VectorClassCapsules
 from capsulate.nn.matrix import RoutedCapsules
 from capsulate.ops import length, observe_assignments
@@ -107,7 +107,7 @@ def inspect_routing(
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
     chosen = _images(classifier, data, split, limit)
-    model, preprocessing = classifier.model.eval(), classifier.preprocessing
+    model, preprocessing = classifier._model.eval(), classifier.preprocessing
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")
@@ -158,7 +158,7 @@ def robustness(
             for batch in chosen.images.split(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
-                    predicted.append(infer_logits(classifier.model, images, preprocessing).argmax(1))
+                    predicted.append(classifier._logits(images).argmax(1))
             advance(1)
             return int((torch.cat(predicted) == chosen.labels).sum()) / len(chosen)
 

@@ -16,7 +16,7 @@ from capsulate.data.loading import load_listed
 from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier, Evaluation
-from capsulate.inference.classifier import infer_logits, read_classifier
+from capsulate.inference.classifier import read_classifier
 from capsulate.models.vector import VectorModel
 from capsulate.ops import length
 from capsulate.study.charts import Line, assignment_chart, line_chart, picture
@@ -87,8 +87,7 @@ def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
 
 
 def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str, Any]:
-    model = classifier.model
-    logits = infer_logits(model, split.images, classifier.preprocessing)
+    model, logits = classifier._model, classifier._logits(split.images)
     evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()
@@ -106,7 +105,7 @@ def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str,
 
 
 def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
-    is_vector = isinstance(classifier.model, VectorModel)  # whose images cost ten times as much
+    is_vector = isinstance(classifier._model, VectorModel)  # whose images cost ten times as much
     changes = robustness(classifier, split, limit=_INSPECTED if is_vector else _WARPED)
     by_axis = {"Rotation, degrees": (0, changes.rotation), "Shift": (0, changes.shift), "Scale": (1, changes.scale)}
     floor = 0.9 * min(accuracy for _, curve in by_axis.values() for accuracy in curve.values())

@@ -9,7 +9,7 @@ from importlib.util import find_spec
 import torch
 
 from capsulate.ops import Backend, backend_for, exact_float32, use_backend
-from capsulate.training.recipe import Recipe
+from capsulate.training.recipe import Precision, Recipe
 from capsulate.validation import require
 
 
@@ -50,6 +50,15 @@ def training_on(device: torch.device) -> Iterator[None]:
     others, kind = ([], "cuda") if device.type == "cpu" else ([device], device.type)
     with torch.random.fork_rng(others, device_type=kind), torch.enable_grad(), exact_float32(device):
         yield
+
+
+def precision_on(device: torch.device, asked: Precision) -> Precision:
+    """Never `auto`. Where bfloat16 is only emulated, it is far the slower."""
+    if asked != "auto":
+        return asked
+    if device.type == "cuda":
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if device.type == "cpu" and torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:

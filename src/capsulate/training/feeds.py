@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsulate import console
 from capsulate.data import Split
-from capsulate.inference.classifier import infer_logits
+from capsulate.inference.scoring import infer_logits, quick_program
 from capsulate.inference.tensor_file import checksum
 from capsulate.models.linear_probe import LinearProbe
 from capsulate.training.devices import autocast
@@ -33,7 +33,8 @@ class ImageFeed:
 
     def logits(self, split: Split, peers: Peers) -> Tensor:
         """Of this process's share."""
-        return infer_logits(self.plan.model, peers.share(split.images), self.plan.dataset.preprocessing)
+        model, preprocessing = self.plan.model, self.plan.dataset.preprocessing
+        return infer_logits(model, peers.share(split.images), preprocessing, quick_program(model))
 
 
 class OneImageFeed(ImageFeed):

@@ -17,7 +17,7 @@ from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
 from capsulate.training.defaults import epochs_to_see, fit_to_data
-from capsulate.training.devices import backend_of, choose_device
+from capsulate.training.devices import backend_of, choose_device, precision_on
 from capsulate.training.peers import process_count
 from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
 from capsulate.training.recipe import MOST_EPOCHS, Recipe
@@ -102,7 +102,7 @@ def _batch_size(recipe: Recipe, images: int) -> int:
 
 def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset | None = None) -> Plan:
     """`dataset` saves loading the recipe's data again."""
-    choose_device(recipe)  # which refuses a bad one before the data is read
+    device = choose_device(recipe)  # which refuses a bad one before the data is read
     dataset = dataset or dataset_of(recipe, to_train=True)
     require(
         dataset.val is not None or not (recipe.plateau or recipe.patience),
@@ -122,6 +122,7 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
         **preprocessing.as_options(),
         epochs=recipe.epochs or (MOST_EPOCHS if recipe.minutes else epochs_to_see(_IMAGES_TO_SEE, len(images))),
         batch_size=_batch_size(recipe, len(images)),
+        precision=precision_on(device, recipe.precision),
     )
     require_storable(settled)
     return Plan(settled, dataset, model)

@@ -10,6 +10,8 @@ from capsulate.ops import Backend
 from capsulate.options import Section, names_in, option
 from capsulate.validation import require
 
+Precision = Literal["float32", "bfloat16", "auto"]
+
 MOST_EPOCHS = 1_000_000
 _STEPS = 0, 2**32
 
@@ -46,7 +48,9 @@ class Recipe(Augmentation, DataOptions):
 
     device: str = option("Machine", "auto, cpu, cuda, cuda:N or mps", "auto")
     backend: Backend = option("Machine", "auto, reference, cpu or triton", "auto")
-    precision: Literal["float32", "bfloat16"] = option("Machine", "float32, or bfloat16 outside routing", "float32")
+    precision: Precision = option(
+        "Machine", "float32, bfloat16 outside routing, or auto: bfloat16 where the processor has it", "float32"
+    )
     compile: bool = option("Machine", "Use torch.compile, with CUDA graphs on a GPU", False)
 
     def __post_init__(self) -> None:

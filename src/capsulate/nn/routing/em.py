@@ -33,21 +33,31 @@ class EMRouting(Routing):
         return ("beta_a",) if self.cost == "mean" else ("beta_u", "beta_a")
 
     def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        tau, beta_a, beta_u = self.likelihood_weight, biases["beta_a"], biases.get("beta_u", biases["beta_a"].detach())
-        temperatures = [self.inverse_temperature * (1 - self.annealing**t) for t in range(1, iterations + 1)]
-        # Gritzman (2019): the same average mass in every layer.
-        scale = 100 * votes.parent_types / votes.children_per_parent if self.cost == "scaled-mass" else 1
-        em = EM(self.variance_floor, tau, *((1 / 16, 0) if self.cost == "mean" else (0, scale)), temperatures)
+        beta_a = biases["beta_a"]
+        beta_u = biases["beta_u"] if "beta_u" in biases else beta_a.detach()  # which the mean cost does not read
+        em = constants_of(self, iterations, votes.poses.shape[-1], votes.parent_types, votes.children_per_parent)
         if routed := em_in_one_pass(votes, em, beta_a, beta_u, self.across_positions):
             return routed
 
-        parents = None
-        for t, temperature in enumerate(temperatures, 1):
+        parents, tau = None, self.likelihood_weight
+        for t, temperature in enumerate(em.temperatures, 1):
             mass, mean, variance = votes.step(parents, across_positions=self.across_positions)
             variance = variance + self.variance_floor
             log_sigma, entries = 0.5 * variance.log().sum(-1), mean.shape[-1]
-            cost = log_sigma / entries if self.cost == "mean" else mass * scale * (entries * beta_u + log_sigma)
+            if self.cost == "mean":
+                cost = log_sigma / entries
+            else:
+                cost = mass * em.cost_of_mass * (entries * beta_u + log_sigma)
             logit = temperature * (beta_a - cost)
             if t < iterations:
                 parents = Gaussians(mean, tau / variance, F.logsigmoid(logit) - tau * log_sigma)
         return mean, logit
+
+
+def constants_of(rule: EMRouting, iterations: int, entries: int, parent_types: int, children_per_parent: int) -> EM:
+    """The rule in one layer, as the numbers that a kernel takes."""
+    temperatures = [rule.inverse_temperature * (1 - rule.annealing**t) for t in range(1, iterations + 1)]
+    # Gritzman (2019): the same average mass in every layer.
+    scale = 100 * parent_types / children_per_parent if rule.cost == "scaled-mass" else 1
+    costs = (1 / entries, 0.0) if rule.cost == "mean" else (0.0, scale)
+    return EM(rule.variance_floor, rule.likelihood_weight, *costs, temperatures)
