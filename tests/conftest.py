@@ -28,6 +28,10 @@ def pytest_collection_finish():
     gc.set_threshold(50_000)
 
 
+def pytest_unconfigure():
+    gc.unfreeze()  # or Triton takes its frozen objects for leaks
+
+
 @pytest.fixture(scope="session", autouse=True)
 def _kernels_compiled_once(tmp_path_factory):
     """Each worker compiles another kernel into the cache, and then loads the rest."""

@@ -35,7 +35,7 @@ LOWERED = {
     "normalized": {"shape": (3, 23, 26), "iterations": (2, 1, 3), "standardize": "dataset"},
     "hasani": {"shape": (1, 21, 19), "variant": "hasani", "standardize": "image"},
     "hinton": {"shape": (1, 25, 22), "variant": "hinton", "iterations": (2, 2, 2), "trunk_widths": (7,)},
-    "variational": {"shape": (2, 19, 27), "variant": "variational", "iterations": (3, 2, 2)},
+    "variational": {"shape": (2, 19, 27), "variant": "variational", "iterations": (2, 1, 2)},
     "residual": {"shape": (3, 13, 11), **_RESIDUAL, "windows": (2, 1), "strides": (3, 1)},
     "one layer": {"shape": (5, 9, 7), "trunk": "plain", "trunk_widths": (1, 11), "types": (3,), "pose_size": 3},
     "cnn": {"name": "cnn", "shape": (3, 17, 21), **_RESIDUAL, "standardize": "image"},

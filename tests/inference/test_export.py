@@ -12,7 +12,7 @@ from toys import SMALL, example, python, small_classifier, write_photos
 import capsulate
 from capsulate import CapsulateError, Classifier
 from capsulate.data import Preprocessing
-from capsulate.inference import export
+from capsulate.inference.export import onnx_file
 
 
 def check_export(classifier):
@@ -68,7 +68,7 @@ def test_an_export_that_disagrees_is_not_written(monkeypatch):
     other = small_classifier("cnn")
     other.model.head.bias.data[0] += 1
     other.export("other.onnx")
-    monkeypatch.setattr(export, "_convert", lambda *_: Path("other.onnx").read_bytes())
+    monkeypatch.setattr(onnx_file, "_convert", lambda *_: Path("other.onnx").read_bytes())
     with pytest.raises(CapsulateError, match="differs from the model"):
         small_classifier("cnn").export("model.onnx")
     assert not Path("model.onnx").exists()

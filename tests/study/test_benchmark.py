@@ -121,3 +121,11 @@ def test_peak_memory_counts_what_is_held_at_once():
             torch.cat([torch.empty(1000), torch.empty(1000)])
 
     assert peak_bytes(work, torch.device("cpu")) == 16_000
+
+
+def test_a_trained_model_is_timed_as_it_predicts(trained, command):
+    timings = json.loads(command("benchmark", "--from", trained.path, "--json", "--repeats", 1).out)["timings"]
+    described = [(each["work"], each["backend"], each["images"], each["size"], each["classes"]) for each in timings]
+    assert described == [("prediction", backend, 1, [22, 22], 3) for backend in ("cpu", "reference")]
+    assert all(each["seconds"] > 0 for each in timings)
+    assert "as it is" in command("benchmark", "--from", trained.path, "--size", 40).err

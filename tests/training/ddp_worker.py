@@ -30,7 +30,7 @@ def gradients(data, peers):
         for step in range(2):
             trainer.learn(torch.arange(step, step + 7), step, 0.0)
         found[label] = {key: each.grad for key, each in trainer.parameters.items()}
-        found[label]["logits"] = trainer.logits(trainer.plan.dataset.test)
+        found[label]["logits"] = trainer.evidence(trainer.plan.dataset.test).logits
     return found
 
 

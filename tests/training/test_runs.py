@@ -69,13 +69,14 @@ def test_the_model_is_that_of_the_best_epoch(photos, monkeypatch):
     settings = {"schedule": "constant", "warmup": 0, "epochs": 6}
     second = train(photos, **settings | {"epochs": 2})
     assert second.metrics["chosen_epoch"] == 2
-    calls, logits = [], Trainer.logits
+    calls, evidence = [], Trainer.evidence
 
     def spoiled(trainer, split):
         calls.append(1)
-        return -torch.eye(3)[split.labels] if len(calls) in (3, 4) else logits(trainer, split)
+        found = evidence(trainer, split)
+        return found._replace(logits=-torch.eye(3)[split.labels]) if len(calls) in (3, 4) else found
 
-    monkeypatch.setattr(Trainer, "logits", spoiled)
+    monkeypatch.setattr(Trainer, "evidence", spoiled)
     run = train(photos, **settings, patience=3 - (second.history[0].val_accuracy < second.history[1].val_accuracy))
     assert (run.metrics["stopped"], run.metrics["epochs"], run.metrics["chosen_epoch"]) == ("patience", 4, 2)
     assert weights_of(run) == weights_of(second)

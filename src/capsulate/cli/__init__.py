@@ -35,7 +35,6 @@ def _app() -> App:
 
 
 def main(arguments: Sequence[str] | None = None) -> NoReturn:
-    atexit.register(gc.freeze)  # or Python walks through all of torch once more as it ends
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

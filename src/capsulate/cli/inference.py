@@ -64,6 +64,7 @@ def predict(
     *paths: Path,
     others: Others = None,
     combine: Literal["probabilities", "scores"] = "probabilities",
+    reject: bool = False,
     json: bool = False,
     csv: bool = False,
 ) -> int:
@@ -74,7 +75,8 @@ def predict(
         paths: Image files, or folders of them
         others: Another model for an ensemble. May be repeated
         combine: Whether an ensemble averages probabilities, the default, or sums scores
-        json: Print a JSON object for each image, with all scores and probabilities
+        reject: Answer "none of these" for an image that is less familiar than 95% of the validation images
+        json: Print a JSON object for each image, with all scores and probabilities, and its familiarity
         csv: Print the same as CSV
     """
     require(paths, "Give the images to predict, as files or folders.")
@@ -90,30 +92,47 @@ def predict(
         text = csv_text([cells])[:-1]
         print(console.printable(text) if sys.stdout.isatty() else text)
 
+    predictions = predictor.iter_predictions(paths, on_unreadable=complain, reject=reject)
     if csv:
-        say_row("path", "label", *(f"{kind}:{name}" for kind in ("probability", "score") for name in predictor.classes))
+        columns = (f"{kind}:{name}" for kind in ("probability", "score") for name in predictor.classes)
+        say_row("path", "label", *columns, "familiarity")
     # On a terminal the answers show the progress, and a bar would tear them.
     with console.silenced(sys.stdout.isatty()), predictor._quickest_start(paths):
-        for each in predictor.iter_predictions(paths, on_unreadable=complain):
+        for each in predictions:
             if json:
                 say_json(asdict(each))
             elif csv:
-                say_row(
-                    each.path, each.label, *(round(x, 6) for x in [*each.probabilities.values(), *each.scores.values()])
-                )
+                numbers = *each.probabilities.values(), *each.scores.values(), each.familiarity
+                say_row(each.path, each.label, *(round(number, 6) for number in numbers))
+            elif each.label is None:
+                say(f"{each.path}: none of these (familiarity {each.familiarity:.2f})")
             else:
                 say(f"{each.path}: {each.label} ({each.probabilities[each.label]:.1%})")
     return status
 
 
-def export(model: Path, /, *, out: Path) -> None:
-    """Write an ONNX file with class names and preprocessing inside, and check it against the model.
+def export(
+    model: Path,
+    /,
+    *,
+    out: Path,
+    int8: Annotated[bool, Parameter("--int8")] = False,
+    data: str | None = None,
+    reject: bool = False,
+) -> None:
+    """Write an ONNX file, or a C file and its header, and check it against the model.
 
     Args:
         model: A run folder or a model file
-        out: The file to write, as model.onnx
+        out: The file to write, as model.onnx or model.c
+        int8: Give the C 8-bit weights and integer convolutions
+        data: Images to calibrate int8 on, with or without labels. Default: the run's training images
+        reject: Answer -1 for an unfamiliar image
     """
-    say(f"Wrote {out}. Its outputs are within {capsulate.load(model).export(out):.1g} of the model's.")
+    from capsulate.inference.export import export as write
+
+    for line in write(capsulate.load(model), out, int8=int8, data=data, reject=reject).lines:
+        say(line)
 
 
 def _say_evaluation(evaluation: "Evaluation") -> None:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from cyclopts import Parameter
 
+import capsulate
 from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import write_atomically
@@ -71,13 +72,14 @@ def models() -> None:
 def benchmark(
     *,
     model: Words = None,
+    trained: Annotated[Path | None, Parameter("--from")] = None,
     batch_size: Whole | None = None,
     size: str | None = None,
     color: str = "auto",
     classes: Whole = 10,
     predict: bool = False,
     device: str = "auto",
-    repeats: Whole = 3,
+    repeats: Whole | None = None,
     compile: Annotated[bool | None, Parameter(negative="--no-compile")] = None,
     json: bool = False,
     flags: ArchitectureFlags = None,
@@ -86,34 +88,39 @@ def benchmark(
 
     Args:
         model: One or more. Default: every capsule model, or matrix if its architecture is changed
-        batch_size: Default: 128 for matrix, 100 for the others
+        trained: A run folder or a model file, whose predictions to time instead
+        batch_size: Default: 128 for matrix, 100 for the others, 1 with --from
         size: As 40 or HEIGHTxWIDTH. Default: 24 for matrix, 28 for the others
         color: grey or rgb. Default grey
         classes: Default 10
         predict: Time prediction in place of training
         device: auto, cpu, cuda, cuda:N or mps
-        repeats: Timed passes of each. Default 3
+        repeats: Timed passes of each. Default 3, and 20 with --from
         compile: Time torch.compile too, which takes minutes for each model. Default: for matrix alone
         json: Print one JSON object
     """
-    from capsulate.study.benchmark import MODELS, benchmark as measure
+    from capsulate.study.benchmark import MODELS, benchmark as measure, benchmark_trained
     from capsulate.training.presets import by_layer
     from capsulate.training.spelling import read_settings
 
-    names = model or (["matrix"] if given(flags) else MODELS)
-    settings = by_layer(
-        read_settings({"size": size, "color": color, **given(flags)}), "matrix" if "matrix" in names else ""
-    )
-    result = measure(
-        names,
-        batch=batch_size,
-        classes=classes,
-        predict=predict,
-        device=device,
-        compiled=compile,
-        repeats=repeats,
-        **settings,
-    )
+    if trained:
+        unshaped = not (model or size or given(flags) or compile) and (color, classes) == ("auto", 10)
+        require(unshaped, "--from times a model as it is. It takes only --batch-size, --device, --repeats and --json.")
+        repeats = 20 if repeats is None else repeats
+        result = benchmark_trained(capsulate.load(trained), batch=batch_size, device=device, repeats=repeats)
+    else:
+        names = model or (["matrix"] if given(flags) else MODELS)
+        settings = read_settings({"size": size, "color": color, **given(flags)})
+        result = measure(
+            names,
+            batch=batch_size,
+            classes=classes,
+            predict=predict,
+            device=device,
+            compiled=compile,
+            repeats=3 if repeats is None else repeats,
+            **by_layer(settings, "matrix" if "matrix" in names else ""),
+        )
     if json:
         say_json(asdict(result))
     else:

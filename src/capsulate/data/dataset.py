@@ -30,7 +30,14 @@ class Split:
         """Images from all over the split, in their order."""
         if len(self) <= count:
             return self
-        chosen = torch.arange(count) * len(self) // count
+        return self._taken(torch.arange(count) * len(self) // count)
+
+    def of_each_class(self, count: int) -> "Split":
+        """At most so many of each, from all over it."""
+        classes = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
+        return self._taken(torch.cat([each[:: (len(each) - 1) // count + 1] for each in classes if len(each)]))
+
+    def _taken(self, chosen: torch.Tensor) -> "Split":
         return Split(self.images[chosen], self.labels[chosen], tuple(self.names[index] for index in chosen.tolist()))
 
 

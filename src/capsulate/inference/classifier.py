@@ -8,10 +8,13 @@ from pathlib import Path
 
 from torch import Tensor
 
+from capsulate import console
 from capsulate.data import Preprocessing
-from capsulate.inference.model_file import read_model, write_model
+from capsulate.files import Place
+from capsulate.inference.familiarity import Familiarity
+from capsulate.inference.model_file import Contents, read_model, write_model
 from capsulate.inference.predictor import Outputs, Predictor
-from capsulate.inference.scoring import infer_logits, quick_program
+from capsulate.inference.scoring import Evidence, infer, quick_program
 from capsulate.lowered import Program
 from capsulate.models import Model
 from capsulate.validation import require
@@ -34,6 +37,8 @@ class Classifier(Predictor):
         require(distinct, f"The model has {model.classes} classes. Give each a name of its own.")
         require(self.preprocessing.input_shape == model.input_shape, "The preprocessing must give the model's input.")
         require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
+        self._familiarity: Familiarity | None = None
+        self._source: Path | None = None
 
     @property
     def model(self) -> Model:
@@ -49,31 +54,54 @@ class Classifier(Predictor):
     def _program(self) -> Program | None:
         return quick_program(self._model)
 
-    def _logits(self, images: Tensor) -> Tensor:
-        return infer_logits(self._model, images, self.preprocessing, self._program if self._is_private else None)
+    def _infer(self, images: Tensor) -> Evidence:
+        return infer(self._model, images, self.preprocessing, self._program if self._is_private else None)
 
     def save(self, path: str | Path) -> None:
-        model = self._model
-        write_model(Path(path), model, self.classes, self.preprocessing, self.temperature, model.state_dict())
+        contents = self._model, self.classes, self.preprocessing, self.temperature, self._familiarity
+        write_model(Path(path), Contents(*contents), self._model.state_dict())
 
-    def export(self, path: str | Path) -> float:
-        """Write an ONNX file, once it is seen to agree with the model. Returns their largest difference."""
-        from capsulate.inference.export import export_onnx
+    def export(self, path: str | Path, *, int8: bool = False, data: Place | None = None, reject: bool = False) -> float:
+        """Write NAME.onnx, or NAME.c and its header, and check it against the model.
 
-        return export_onnx(Path(path), self._model, self.classes, self.preprocessing, self.temperature)
+        Returns their largest difference, which is NaN if there is no C compiler to check with.
+
+        Args:
+            int8: Whether the C computes on bytes, calibrated on the run's training images or on `data`.
+            reject: Whether it answers -1 for an unfamiliar image.
+        """
+        from capsulate.inference.export import export
+
+        exported = export(self, Path(path), int8=int8, data=data, reject=reject)
+        if Path(path).suffix.lower() == ".c":
+            console.notify("\n".join(exported.lines))
+        return exported.difference
+
+    def _require_threshold(self) -> None:
+        require(
+            self._familiarity is not None,
+            "This model has no threshold to reject by: a run finds one as it ends. Finish its run or, if it is "
+            "from an earlier version, train it for one more epoch with --from.",
+        )
 
     @property
     def _preprocessings(self) -> list[Preprocessing]:
         return [self.preprocessing]
 
     def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
-        logits = self._logits(images[self.preprocessing])
+        logits, features = self._infer(images[self.preprocessing])
+        probabilities = (logits.double() / self.temperature).softmax(1)
         require(logits.isfinite().all(), "The model's output is not finite. Its weights are damaged; train it again.")
-        return Outputs(logits.argmax(1), self._model.scores(logits), (logits.double() / self.temperature).softmax(1))
+        if (known := self._familiarity) and known.means.shape == (logits.shape[1], features.shape[1]):
+            familiarity = known(probabilities, features)
+        else:
+            familiarity = probabilities.amax(1)
+        return Outputs(logits.argmax(1), self._model.scores(logits), probabilities, familiarity)
 
 
 def read_classifier(path: str | os.PathLike[str]) -> Classifier:
     """From a model file, or a run folder that holds one."""
-    classifier = Classifier(*read_model(Path(path)))
-    classifier._is_private = True
+    model, classes, preprocessing, temperature, familiarity = read_model(Path(path))
+    classifier = Classifier(model, classes, preprocessing, temperature)
+    classifier._familiarity, classifier._source, classifier._is_private = familiarity, Path(path).absolute(), True
     return classifier

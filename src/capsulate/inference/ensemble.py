@@ -19,7 +19,7 @@ class Ensemble(Predictor):
     """Members may differ in architecture and preprocessing, but not in their classes.
 
     The label has the largest mean probability or, with `combine="scores"`, the largest sum of scores.
-    Then `scores` are that sum, and otherwise the mean. `probabilities` are always the mean.
+    Then `scores` are that sum, and otherwise the mean. `probabilities` and `familiarity` are always the mean.
     """
 
     def __init__(self, members: Iterable[Classifier], combine: Combination = "probabilities") -> None:
@@ -39,13 +39,18 @@ class Ensemble(Predictor):
     def _preprocessings(self) -> list[Preprocessing]:
         return list(dict.fromkeys(member.preprocessing for member in self.members))
 
+    def _require_threshold(self) -> None:
+        for member in self.members:
+            member._require_threshold()
+
     def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
-        scores, probabilities = [], []
+        scores, probabilities, familiarity = [], [], torch.zeros(())
         for member in self.members:
             outputs, order = member._outputs(images), [member.classes.index(name) for name in self.classes]
             scores.append(outputs.scores[:, order])
             probabilities.append(outputs.probabilities[:, order])
+            familiarity = familiarity + outputs.familiarity / len(self.members)
         total, mean = torch.stack(scores).sum(0), torch.stack(probabilities).mean(0)
         if self.combine == "scores":
-            return Outputs(total.argmax(1), total, mean)
-        return Outputs(mean.argmax(1), total / len(self.members), mean)
+            return Outputs(total.argmax(1), total, mean, familiarity)
+        return Outputs(mean.argmax(1), total / len(self.members), mean, familiarity)

@@ -3,28 +3,32 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 
 from capsulate.data import Preprocessing
 from capsulate.errors import CapsulateError
+from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, create_model
 
 FORMAT = 2
 MODEL_FILE = "model.safetensors"
+RECIPE_FILE = "recipe.toml"  # beside it, in a run folder
+_FAMILIARITY = [f"familiarity/{name}" for name in Familiarity._fields]
 
-Contents = tuple[Model, tuple[str, ...], Preprocessing, float]
+
+class Contents(NamedTuple):
+    model: Model
+    classes: tuple[str, ...]
+    preprocessing: Preprocessing
+    temperature: float
+    familiarity: Familiarity | None
 
 
-def write_model(
-    path: Path,
-    model: Model,
-    classes: tuple[str, ...],
-    preprocessing: Preprocessing,
-    temperature: float,
-    weights: dict[str, torch.Tensor],
-) -> None:
+def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]) -> None:
+    model, classes, preprocessing, temperature, familiarity = contents
     description = {
         "format": FORMAT,
         "model": model.name,
@@ -33,7 +37,7 @@ def write_model(
         "preprocessing": preprocessing.to_dict(),
         "temperature": temperature,
     }
-    write_tensors(path, "model", description, weights)
+    write_tensors(path, "model", description, weights | dict(zip(_FAMILIARITY, familiarity or (), strict=False)))
 
 
 def read_model(path: Path) -> Contents:
@@ -54,6 +58,7 @@ def read_model(path: Path) -> Contents:
             model = create_model(
                 description["model"], preprocessing.input_shape, len(classes), **description["options"]
             )
+        familiarity = Familiarity(*map(weights.pop, _FAMILIARITY)) if _FAMILIARITY[0] in weights else None
         model.load_state_dict(weights)
     except CapsulateError as error:
         raise CapsulateError(f"Cannot open {path}. {error}") from error
@@ -61,4 +66,4 @@ def read_model(path: Path) -> Contents:
         is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
         cause = "was trained with another backbone" if is_own else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
-    return model.cpu().eval(), classes, preprocessing, temperature
+    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity)

@@ -4,7 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -15,6 +15,7 @@ from torch import Tensor
 from capsulate import console
 from capsulate.data import ImageSource, Preprocessing, Skipped, decode_images, find_images, load_split
 from capsulate.errors import CapsulateError
+from capsulate.inference.familiarity import THRESHOLD
 from capsulate.inference.metrics import Evaluation
 from capsulate.ops import use_backend
 from capsulate.validation import require
@@ -28,16 +29,20 @@ _CHANNEL_COUNTS = range(1, 5)
 class Prediction:
     path: str | None
     """None for an image that came from memory."""
-    label: str
+    label: str | None
+    """None only for an image that was rejected."""
     scores: dict[str, float]
     """Class activations or capsule lengths. They need not sum to 1."""
     probabilities: dict[str, float]
+    familiarity: float = 1.0
+    """From 0 to 1: the higher, the more like the training images. `reject` draws its line at 0.5."""
 
 
 class Outputs(NamedTuple):
     labels: Tensor  # [N]
     scores: Tensor  # [N, classes]
     probabilities: Tensor  # [N, classes]
+    familiarity: Tensor  # [N]
 
 
 class Predictor(ABC):
@@ -52,8 +57,16 @@ class Predictor(ABC):
     def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
         """For the same images, as uint8 [N, *held_shape] under each of `_preprocessings`."""
 
+    @abstractmethod
+    def _require_threshold(self) -> None:
+        """Refuse, unless its familiarity is known to keep 95% of validation images above the threshold."""
+
     def predict(
-        self, images: ImageSource | Iterable[ImageSource], *, on_unreadable: Callable[[Skipped], None] | None = None
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        *,
+        on_unreadable: Callable[[Skipped], None] | None = None,
+        reject: bool = False,
     ) -> list[Prediction]:
         """A prediction for each image, in order. A folder stands for all the images under it.
 
@@ -62,16 +75,30 @@ class Predictor(ABC):
                 stack of such, in bytes or in floats from 0 to 1.
             on_unreadable: Takes the name and reason of each image that cannot be read, which is then left out.
                 Without it such an image is an error.
+            reject: Whether an unfamiliar image gets the label None.
         """
-        return list(self._predictions([images], on_unreadable))
+        return list(self._answers([images], on_unreadable, reject))
 
     def iter_predictions(
-        self, images: ImageSource | Iterable[ImageSource], *, on_unreadable: Callable[[Skipped], None] | None = None
+        self,
+        images: ImageSource | Iterable[ImageSource],
+        *,
+        on_unreadable: Callable[[Skipped], None] | None = None,
+        reject: bool = False,
     ) -> Iterator[Prediction]:
         """As `predict`, with each prediction as soon as it is known. A generator's images are answered one by one."""
         is_stream = isinstance(images, Iterable) and not isinstance(images, Sequence | np.ndarray | Tensor)
         stream: Any = images
-        return self._predictions(([image] for image in stream) if is_stream else [images], on_unreadable)
+        return self._answers(([image] for image in stream) if is_stream else [images], on_unreadable, reject)
+
+    def _answers(
+        self, arrivals: Iterable[Any], on_unreadable: Callable[[Skipped], None] | None, reject: bool
+    ) -> Iterator[Prediction]:
+        predictions = self._predictions(arrivals, on_unreadable)
+        if not reject:
+            return predictions
+        self._require_threshold()
+        return (replace(each, label=None) if each.familiarity < THRESHOLD else each for each in predictions)
 
     def _quickest_start(self, paths: Sequence[Path]) -> AbstractContextManager[None]:
         """For a process that predicts only these: the reference is done with a few before Numba has started."""
@@ -106,9 +133,9 @@ class Predictor(ABC):
         if kept:
             with console.silenced():
                 outputs = self._outputs({key: value.images for key, value in decoded.items()})
-            for index, label, *values in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
+            for index, label, *values, familiarity in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
                 scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
-                yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities)
+                yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities, familiarity)
 
     def evaluate(self, data: str | Path, split: Literal["train", "val", "test"] | None = None) -> Evaluation:
         """Score one of the data's own splits: by default test, else val, else all of its images."""

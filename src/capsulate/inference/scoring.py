@@ -1,6 +1,8 @@
 """Running a model over many images, in batches that suit the backend."""
 
 import math
+from collections.abc import Callable, Iterable
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
@@ -17,6 +19,15 @@ _BATCH_PIXELS = {"reference": 30_000, "cpu": 80_000, "triton": 800_000}
 _CPU = torch.device("cpu")
 
 
+class Evidence(NamedTuple):
+    logits: Tensor  # [N, classes]
+    features: Tensor  # [N, width]
+
+    @classmethod
+    def joined(cls, parts: Iterable[tuple[Tensor, Tensor]]) -> Self:
+        return cls(*(torch.cat(each) for each in zip(*parts, strict=True)))
+
+
 def quick_program(model: Model) -> Program | None:
     """A lowered copy, where that is quicker. The vector models have little to fold, and a convolution of their own."""
     like = next(model.parameters())
@@ -24,34 +35,40 @@ def quick_program(model: Model) -> Program | None:
     return lower(model) if suits and not why_not_lowered(model) else None
 
 
+def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> Tensor:
+    return infer(model, images, preprocessing).logits
+
+
 @torch.no_grad()
-def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing, program: Program | None = None) -> Tensor:
-    """[N, classes] on the CPU, for held bytes [N, *held_shape] or for the model's own floats.
+def infer(model: Model, images: Tensor, preprocessing: Preprocessing, program: Program | None = None) -> Evidence:
+    """In float32 on the CPU, for held bytes [N, *held_shape] or for the model's own floats.
 
     On the `cpu` backend the model's `program` runs in its place. Otherwise the model is set to evaluation mode.
     """
+    run: Callable[[Tensor], tuple[Tensor, Tensor]]
     if program and backend_for(_CPU) == "cpu":
-        device, dtype, run = _CPU, torch.float32, lambda batch: program(batch)[0]
+        device, dtype, run = _CPU, torch.float32, program
     else:
         if _trains(model):
             model.eval()
         like = next(model.parameters())
-        device, dtype, run = like.device, like.dtype, model.logits
+        device, dtype, run = like.device, like.dtype, model._evidence
     size = _BATCH_PIXELS[backend_for(device, dtype)] // math.prod(images.shape[2:]) + 1
 
-    def score(batch: Tensor) -> Tensor:
+    def score(batch: Tensor) -> Evidence:
         batch = batch.to(device)
-        return run((batch if batch.is_floating_point() else preprocessing.to_input(batch)).to(dtype))
+        logits, features = run((batch if batch.is_floating_point() else preprocessing.to_input(batch)).to(dtype))
+        return Evidence(logits.float(), features.float())
 
     with exact_float32(device):
-        if len(images) <= size:
-            return score(images).float().cpu() if len(images) else torch.empty(0, model.classes)
+        if len(images) <= size and device == _CPU:
+            return score(images)
         with console.progress("Scoring", len(images)) as advance:
-            logits = []
+            parts = []
             for batch in images.split(size):
-                logits.append(score(batch))
+                parts.append(score(batch))
                 advance(len(batch))
-    return torch.cat(logits).float().cpu()
+    return Evidence(*(each.cpu() for each in Evidence.joined(parts)))
 
 
 def _trains(module: nn.Module | None) -> bool:

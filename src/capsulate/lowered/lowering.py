@@ -64,7 +64,8 @@ def lower(model: Model) -> Program:
         builder.add(model.convolutional)
         outputs = Buffer(1, 1, builder.top.channels), Buffer(1, 1, model.classes)
         builder.append(PooledLinear((builder.top,), outputs, _own(model.head.weight), _own(model.head.bias)))
-    return Program(tuple(builder.operations))
+    head = builder.operations[-1]
+    return Program(tuple(builder.operations), head.inputs[0] if isinstance(head, MatrixRouting) else head.outputs[0])
 
 
 class _Builder:
@@ -128,11 +129,10 @@ class _Builder:
         return self.top
 
     def route(self, layer: Any, poses: Buffer, logits: Buffer) -> tuple[Buffer, Buffer]:
-        weight, grid = _own(layer.weight), layer.window.parent_grid(poses.rows, poses.columns)
-        outputs = Buffer(*grid, weight[0].numel()), Buffer(*grid, weight.shape[1])
+        weight, (rows, columns) = _own(layer.weight), layer.window.parent_grid(poses.rows, poses.columns)
+        outputs = Buffer(rows, columns, weight[0].numel()), Buffer(rows, columns, weight.shape[1])
         biases = {name: _own(getattr(layer, name)) for name in layer.routing.biases}
-        # Like the model's features, the class poses are not normalised.
-        of_poses = _scaling(getattr(layer, "pose_norm", None) if layer.window.size else None, outputs[0].channels)
+        of_poses = _scaling(getattr(layer, "pose_norm", None), outputs[0].channels)
         of_logits = _scaling(getattr(layer, "logit_norm", None), outputs[1].channels)
         settings = layer.window, layer.iterations, layer.routing, biases, of_poses, of_logits
         self.append(MatrixRouting((poses, logits), outputs, weight, *settings))

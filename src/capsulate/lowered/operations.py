@@ -103,7 +103,7 @@ class MatrixRouting(Operation):
     iterations: int
     rule: Routing
     biases: dict[str, Tensor]
-    of_poses: Scaling
+    of_poses: Scaling  # idle in a class layer, whose poses nothing reads
     of_logits: Scaling
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
@@ -111,7 +111,7 @@ class MatrixRouting(Operation):
         activations = logits.sigmoid() if self.rule.weigh_children else torch.ones_like(logits)
         votes = cast_votes(poses.view(*logits.shape, -1), activations, self.weight, self.window)
         poses, logits = self.rule.route(votes, self.iterations, self.biases)
-        return self.of_poses(poses.flatten(3)), self.of_logits(logits)
+        return self.of_poses(poses.flatten(3)) if self.window.size else poses, self.of_logits(logits)
 
     def multiply_adds(self) -> int:
         """Where no vote is stored: each is cast and summed in every iteration, and scored in all but the first."""
@@ -155,29 +155,35 @@ class PooledLinear(Operation):
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """The first operation reads the image, and the last writes features and logits. Its tensors are its own."""
+    """The first operation reads the image, and the last writes the logits. Its tensors are its own."""
 
     operations: tuple[Operation, ...]
+    features: Buffer  # of the last operation, whose mean over positions is the model's features
 
     def __call__(self, images: Tensor, watch: Callable[[Buffer, Tensor], None] | None = None) -> tuple[Tensor, Tensor]:
         """Logits [N, classes] and features [N, width], for images [N, channels, H, W] in [0, 1]."""
-        values, last_reader = {self.image: images.permute(0, 2, 3, 1)}, self.last_readers
+        values, last_reader = {self.image: images.permute(0, 2, 3, 1)}, self._last_readers
         for operation in self.operations:
-            inputs = [values.pop(each) if last_reader[each] is operation else values[each] for each in operation.inputs]
-            outputs = operation.run(*inputs)
-            for buffer, value in zip(operation.outputs, outputs, strict=True):
+            inputs = [
+                values.pop(each) if last_reader.get(each) is operation else values[each] for each in operation.inputs
+            ]
+            for buffer, value in zip(operation.outputs, operation.run(*inputs), strict=True):
                 values[buffer] = value
                 if watch:
                     watch(buffer, value)
-        return outputs[1].flatten(1), outputs[0].flatten(1)
+        return values[self.logits].flatten(1), values[self.features].mean((1, 2))
+
+    @property
+    def logits(self) -> Buffer:
+        return self.operations[-1].outputs[1]
 
     @property
     def image(self) -> Buffer:
         return self.operations[0].inputs[0]
 
     @cached_property
-    def last_readers(self) -> dict[Buffer, Operation]:
-        return {buffer: operation for operation in self.operations for buffer in operation.inputs}
+    def _last_readers(self) -> dict[Buffer, Operation]:
+        return {buffer: operation for operation in self.operations[:-1] for buffer in operation.inputs}
 
     def multiply_adds(self) -> int:
         return sum(operation.multiply_adds() for operation in self.operations)

@@ -68,6 +68,8 @@ class Model(nn.Module, ABC):
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             MODELS.setdefault(cls.name, cls)
+        if "logits" in vars(cls) and "_evidence" not in vars(cls):  # an inherited one would pass its logits by
+            cls._evidence = Model._evidence  # type: ignore[method-assign]
 
     def __init__(self, input_shape: Shape, classes: int, options: Options, smallest_side: int | None = None) -> None:
         super().__init__()
@@ -100,6 +102,11 @@ class Model(nn.Module, ABC):
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
         """[N, classes]: evidence whose softmax, at a fitted temperature, gives probabilities."""
+
+    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        """The logits, and the features [N, width] by which to tell an unfamiliar image."""
+        logits = self.logits(images)
+        return logits, logits
 
     @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:

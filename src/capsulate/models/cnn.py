@@ -33,7 +33,11 @@ class ConvolutionalNetwork(SoftmaxModel):
         self.head = nn.Linear(width, classes)
 
     def logits(self, images: Tensor) -> Tensor:
-        return self.head.forward(self.convolutional(self.trunk(self.prepare(images))).mean((2, 3))).to(images.dtype)
+        return ConvolutionalNetwork._evidence(self, images)[0]
+
+    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        means = self.convolutional(self.trunk(self.prepare(images))).mean((2, 3))
+        return self.head.forward(means).to(images.dtype), means
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         return F.cross_entropy(self.logits(images), labels, label_smoothing=self.options.label_smoothing)

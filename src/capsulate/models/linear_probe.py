@@ -126,12 +126,18 @@ class LinearProbe(SoftmaxModel):
     def logits(self, images: Tensor) -> Tensor:
         return self.probe.forward(self.centring.summary(self.encode(images))).to(images.dtype)
 
+    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        features = self.encode(images)
+        return self.logits(features), self.centring.summary(features)
+
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         return F.cross_entropy(LinearProbe.logits(self, images), labels)
 
 
 class RefinedProbe(LinearProbe):
     """The probe and a head on the grid of tokens, each with its own loss. The more images, the more the head counts."""
+
+    _evidence = LinearProbe._evidence
 
     @abstractmethod
     def head_logits(self, tokens: Tensor) -> Tensor:

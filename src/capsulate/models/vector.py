@@ -67,6 +67,10 @@ class VectorModel(Model):
     def logits(self, images: Tensor) -> Tensor:
         return self.capsules(images).activations
 
+    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+        poses, lengths = self.capsules(images)
+        return lengths, poses.flatten(1)
+
     def scores(self, logits: Tensor) -> Tensor:
         return logits
 

@@ -1,5 +1,6 @@
 """Timing the kernel beside the reference, plain and under torch.compile, in one run."""
 
+import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -9,12 +10,13 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
-from capsulate.console import notify
+from capsulate.console import notify, silenced
 from capsulate.errors import CapsulateError
+from capsulate.inference import Classifier
 from capsulate.memory import require_memory
 from capsulate.models import Model, create_model, model_type
 from capsulate.models.vector import SingleHeadModel
-from capsulate.ops import Backend, exact_float32, use_backend, why_no_kernel
+from capsulate.ops import Backend, backend_for, exact_float32, use_backend, why_no_kernel
 from capsulate.study.benchmark_meters import best_seconds, describe_machine, matmul_gflops, peak_bytes
 from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
@@ -127,6 +129,24 @@ def benchmark(
             images = batch or (128 if name == "matrix" else 100)
             also_compiled = name == "matrix" if compiled is None else compiled
             timings += _time_model(build(name).to(place), images, place, also_compiled, repeats, predict)
+    return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
+
+
+def benchmark_trained(
+    classifier: Classifier, *, batch: int | None = None, device: str = "auto", repeats: int = 3
+) -> Benchmark:
+    """Time its predictions for images that are already decoded, by default one at a time."""
+    place, preprocessing, batch = find_device(device), classifier.preprocessing, 1 if batch is None else batch
+    require(min(batch, repeats) >= 1, f"batch and repeats must be at least 1, not {batch} and {repeats}.")
+    require_memory(batch * math.prod(preprocessing.held_shape), f"A batch of {batch:,}", "Use a smaller one.")
+    model = classifier._model if place.type == "cpu" else classifier.model.to(place)
+    images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=torch.uint8)}
+    work, timings = _Work("prediction", lambda: classifier._outputs(images).scores, []), []
+    backends: list[Backend] = [backend_for(place, **model.options.capsule_sizes()), "reference"]
+    for backend in dict.fromkeys(backends):
+        timing = Timing(model.name, work.name, backend, batch, model.input_shape[1:], model.classes)
+        with use_backend(backend), silenced():
+            timings.append(_measure(timing, work, place, repeats))
     return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
 
 

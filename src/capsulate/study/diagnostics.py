@@ -158,7 +158,7 @@ def robustness(
             for batch in chosen.images.split(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
-                    predicted.append(classifier._logits(images).argmax(1))
+                    predicted.append(classifier._infer(images).logits.argmax(1))
             advance(1)
             return int((torch.cat(predicted) == chosen.labels).sum()) / len(chosen)
 

@@ -87,7 +87,7 @@ def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
 
 
 def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str, Any]:
-    model, logits = classifier._model, classifier._logits(split.images)
+    model, logits = classifier._model, classifier._infer(split.images).logits
     evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from capsulate import console
 from capsulate.data import Split
-from capsulate.inference.scoring import infer_logits, quick_program
+from capsulate.inference.scoring import Evidence, infer, quick_program
 from capsulate.inference.tensor_file import checksum
 from capsulate.models.linear_probe import LinearProbe
 from capsulate.training.devices import autocast
@@ -31,10 +31,10 @@ class ImageFeed:
         """Of training images, augmented."""
         return self.plan.recipe.augment(self.images[indices], self.plan.dataset.preprocessing, generator)
 
-    def logits(self, split: Split, peers: Peers) -> Tensor:
+    def evidence(self, split: Split, peers: Peers) -> Evidence:
         """Of this process's share."""
         model, preprocessing = self.plan.model, self.plan.dataset.preprocessing
-        return infer_logits(model, peers.share(split.images), preprocessing, quick_program(model))
+        return infer(model, peers.share(split.images), preprocessing, quick_program(model))
 
 
 class OneImageFeed(ImageFeed):
@@ -68,11 +68,11 @@ class FeatureFeed:
         views = torch.randint(len(self.views), indices.shape, generator=generator, device=indices.device)
         return self.file[self.views[views.cpu(), indices.cpu()]].to(self.device)
 
-    def logits(self, split: Split, peers: Peers) -> Tensor:
+    def evidence(self, split: Split, peers: Peers) -> Evidence:
         rows = peers.share(self.rows[split] if split in self.rows else self._encoded(split))
         preprocessing = self.plan.dataset.preprocessing
-        return torch.cat(
-            [infer_logits(self.model, self.file[each], preprocessing) for each in rows.split(_ROWS_AT_ONCE)]
+        return Evidence.joined(
+            [infer(self.model, self.file[each], preprocessing) for each in rows.split(_ROWS_AT_ONCE)]
         )
 
     def solve_probe(self) -> None:

@@ -9,11 +9,12 @@ from typing import Any
 import torch
 
 from capsulate import console
-from capsulate.data import Split
 from capsulate.files import write_json
 from capsulate.inference import Evaluation
+from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.metrics import fit_temperature
-from capsulate.inference.model_file import MODEL_FILE, write_model
+from capsulate.inference.model_file import MODEL_FILE, Contents, write_model
+from capsulate.inference.scoring import Evidence
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
@@ -24,7 +25,8 @@ from capsulate.training.trainer import Trainer
 SECONDS_BETWEEN_SAVES = 60
 _SLOW_TO_SAVE = 20_000_000  # parameters, as of a backbone, under which an epoch of the head is quicker than a save
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU or among peers, where a check makes everything wait
-_IMAGES_FOR_TEMPERATURE = 1_000
+_IMAGES_TO_FIT_ON = 1_000
+_LEAST_OF_A_CLASS = 20
 
 
 class _Diverged(Exception):
@@ -36,6 +38,9 @@ class Loop:
         self.folder, self.trainer, self.state, self.progress = folder, trainer, state, state.progress
         self.recipe, self.dataset, self.peers = trainer.plan.recipe, trainer.plan.dataset, trainer.peers
         self.saved_at, self.saved_epoch = time.monotonic(), self.progress.chosen_epoch
+        self.held_out = self.dataset.val or self.dataset.train.at_most(_IMAGES_TO_FIT_ON)  # or the next best
+        self.chosen_evidence: Evidence | None = None  # on those, if this process saw the chosen epoch
+        self.familiarity: Familiarity | None = None
         self.is_large = trainer.model.parameter_count() > _SLOW_TO_SAVE
 
     def run(self, features: Path) -> None:
@@ -123,8 +128,8 @@ class Loop:
 
     def _end_epoch(self, rate: float, images: int) -> None:
         progress, validation = self.progress, self.dataset.val
-        split = validation or self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)
-        logits = self.trainer.logits(split)
+        split, evidence = self.held_out, self.trainer.evidence(self.held_out)
+        logits = evidence.logits
         self._require_finite()
         if not logits.isfinite().all():
             raise _Diverged
@@ -134,6 +139,7 @@ class Loop:
         if accuracy is None or self.recipe.keep == "last" or accuracy >= max(progress.accuracies, default=0):
             self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
             progress.chosen_epoch, progress.temperature = number, fit_temperature(logits, split.labels)
+            self.chosen_evidence = evidence
         progress.history.append(Epoch(number, loss, accuracy, rate, round(progress.seconds, 3)))
         progress.loss_sum = 0.0
         self.peers.from_leader(lambda: write_history(self.folder, progress.history))
@@ -158,24 +164,30 @@ class Loop:
 
     def _save_model(self) -> None:
         model, dataset, progress = self.trainer.model, self.dataset, self.progress
-        path = self.folder / MODEL_FILE
-        write_model(path, model, dataset.classes, dataset.preprocessing, progress.temperature, self.state.best)
+        contents = Contents(model, dataset.classes, dataset.preprocessing, progress.temperature, self.familiarity)
+        write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = progress.chosen_epoch
 
-    def _evaluate(self, split: Split | None) -> Evaluation | None:
-        if split is None or not self.state.best:
-            return None
-        return Evaluation.of(self.trainer.logits(split).argmax(1), split.labels, self.dataset.classes)
+    def _judge_chosen_epoch(self) -> tuple[Evaluation | None, Evaluation | None]:
+        """Fit its familiarity, and score it on the validation and test splits."""
+        trainer, dataset = self.trainer, self.dataset
+        trainer.model.load_state_dict(self.state.best)
+        if self.recipe.finetune:  # the features may be those of another epoch's backbone
+            trainer.feed, self.chosen_evidence = trainer.images, None
+        logits, features = self.chosen_evidence or trainer.evidence(self.held_out)
+        known = dataset.train.of_each_class(max(_IMAGES_TO_FIT_ON // len(dataset.classes), _LEAST_OF_A_CLASS))
+        probabilities = (logits / self.progress.temperature).softmax(1)
+        self.familiarity = Familiarity.fitted(trainer.evidence(known).features, known.labels, (probabilities, features))
+        held_out = Evaluation.of(logits.argmax(1), self.held_out.labels, dataset.classes)
+        test = None
+        if dataset.test:
+            test = Evaluation.of(trainer.evidence(dataset.test).logits.argmax(1), dataset.test.labels, dataset.classes)
+        _warn_of_collapse(held_out)
+        return held_out if dataset.val else None, test
 
     def _final_metrics(self, stopped: str) -> dict[str, Any]:
         progress, trainer = self.progress, self.trainer
-        if self.state.best:
-            trainer.model.load_state_dict(self.state.best)
-        if self.recipe.finetune:  # the features may be those of another epoch's backbone
-            trainer.feed = trainer.images
-        validation, test = self._evaluate(self.dataset.val), self._evaluate(self.dataset.test)
-        if seen := validation or test or self._evaluate(self.dataset.train.at_most(_IMAGES_FOR_TEMPERATURE)):
-            _warn_of_collapse(seen)
+        validation, test = self._judge_chosen_epoch() if self.state.best else (None, None)
         return {
             "format": METRICS_FORMAT,
             "val_accuracy": validation and validation.accuracy,

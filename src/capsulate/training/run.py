@@ -13,13 +13,13 @@ from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, read_json, write_atomically
-from capsulate.inference.model_file import MODEL_FILE
+from capsulate.inference.model_file import MODEL_FILE, RECIPE_FILE
 from capsulate.training.presets import read_recipe
 from capsulate.training.recipe import Recipe
 from capsulate.training.state import Epoch
 from capsulate.validation import require
 
-RECIPE_FILE, STATE_FILE = "recipe.toml", "state.safetensors"
+STATE_FILE = "state.safetensors"
 HISTORY_FILE, METRICS_FILE, VALIDATION_FILE = "history.csv", "metrics.json", "validation.csv"
 _SPARE_HISTORY_FILE = "history-latest.csv"
 METRICS_FORMAT = 1

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 
 from capsulate.data import Split
 from capsulate.errors import CapsulateError
+from capsulate.inference.scoring import Evidence
 from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import autocast, choose_device, seed_generators
@@ -134,10 +135,10 @@ class Trainer:
         (loss * (self.peers.size / len(batch))).backward()
         return loss.detach().float()
 
-    def logits(self, split: Split) -> Tensor:
-        """[N, classes], each image scored by one process."""
+    def evidence(self, split: Split) -> Evidence:
+        """Each image is scored by one process."""
         self.peers.adopt(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
-        return self.peers.gather(self.feed.logits(split, self.peers), len(split))
+        return Evidence(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split, self.peers)))
 
     def is_finite(self) -> bool:
         tensors = [*self.parameters.values(), *self.model.buffers(), *self._moments().values()]

@@ -56,7 +56,7 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Gradient.apply(*ctx.options, *ctx.saved_tensors, *gradients)
+        return None, None, *_Gradient.apply(*ctx.options, *ctx.saved_tensors, *gradients)  # type: ignore[no-untyped-call]
 
 
 class _Gradient(torch.autograd.Function):

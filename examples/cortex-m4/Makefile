@@ -1,0 +1,31 @@
+# `make` trains a small model on the bundled sample, builds firmware from it, and runs that on an emulated Cortex-M4.
+# For your own: make MODEL=runs/signs DATA=signs/
+BUILD ?= build
+MODEL ?= $(BUILD)/run
+DATA ?= sample
+IMAGES ?= 100
+EXPORT ?= --int8
+PYTHON ?= $(firstword $(wildcard ../../.venv/bin/python) python3)
+
+WARNINGS := -std=c99 -Wall -Wextra -pedantic -Werror
+CORTEX_M4 := -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16 --specs=rdimon.specs -Wl,--section-start=.vectors=0
+QEMU := qemu-system-arm -M mps2-an386 -nographic -semihosting -icount shift=0 -nic none
+
+MAKEFLAGS += --no-builtin-rules
+.PHONY: run export
+
+run: export
+	arm-none-eabi-gcc -O2 $(WARNINGS) $(CORTEX_M4) $(CFLAGS) -I$(BUILD) main.c board.c $(BUILD)/model.c -lm -o $(BUILD)/firmware.elf
+	cc -O2 $(WARNINGS) -I$(BUILD) main.c host.c $(BUILD)/model.c -lm -o $(BUILD)/host
+	cd $(BUILD) && $(QEMU) -kernel firmware.elf < /dev/null
+	cd $(BUILD) && mv classes.txt board-classes.txt && mv probabilities.bin board-probabilities.bin
+	cd $(BUILD) && ./host > /dev/null && cmp classes.txt board-classes.txt
+	@echo "This machine gives the same classes."
+
+export: | $(MODEL)
+	mkdir -p $(BUILD)
+	$(PYTHON) -m capsulate export $(MODEL) --out $(BUILD)/model.c $(EXPORT)
+	$(PYTHON) images.py $(MODEL) $(DATA) $(IMAGES) $(BUILD)/images.bin
+
+$(BUILD)/run:
+	$(PYTHON) -m capsulate train $(DATA) --recipe tiny --epochs 2 --no-report --out $@

@@ -1,0 +1,26 @@
+"""Writing a classifier for other runtimes, each checked against the model before it is written."""
+
+from pathlib import Path
+
+from capsulate.files import Place
+from capsulate.inference.classifier import Classifier
+from capsulate.inference.export.checking import Exported
+from capsulate.validation import require
+
+
+def export(classifier: Classifier, path: Path, *, int8: bool, data: Place | None, reject: bool) -> Exported:
+    """Its name says whether as ONNX or as C."""
+    suffix = path.suffix.lower()
+    require(suffix in (".onnx", ".c"), f"An export's name ends in .onnx or .c, and {path} does not.")
+    require(path.parent.is_dir(), f"There is no folder {path.parent}. Make it, or choose another place.")
+    require(int8 or data is None, "--data calibrates --int8, and has no effect without it.")
+    if reject:
+        classifier._require_threshold()
+    if suffix == ".c":
+        from capsulate.inference.export.c_files import export_c
+
+        return export_c(classifier, path, int8, data, reject)
+    from capsulate.inference.export.onnx_file import export_onnx
+
+    require(not int8, "--int8 is for C, since ONNX runtimes gain no speed from it here. End the name in .c.")
+    return export_onnx(classifier, path, reject)

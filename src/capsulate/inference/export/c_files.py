@@ -1,0 +1,87 @@
+"""Export to one C file and its header."""
+
+import math
+from pathlib import Path
+
+from capsulate.errors import CapsulateError
+from capsulate.files import Place, write_atomically
+from capsulate.inference.classifier import Classifier
+from capsulate.inference.export.calibration import Examples, examples_for
+from capsulate.inference.export.checking import Exported, Network, blotches
+from capsulate.inference.scoring import infer_logits
+from capsulate.lowered import lower, why_not_lowered
+from capsulate.lowered.c_check import find_compiler, run_c
+from capsulate.lowered.c_source import BANNER, CSource, prefix_for, write_c
+from capsulate.lowered.quantizing import calibrate
+from capsulate.validation import require
+
+_BATCH = 32
+_WORRYING_LOSS = 0.01
+_IMAGES_WITHOUT_LABELS = 256
+
+
+def c_source_of(classifier: Classifier, prefix: str, examples: Examples | None = None, reject: bool = False) -> CSource:
+    """With `examples`, in int8."""
+    program, preprocessing, levels = lower(classifier._model), classifier.preprocessing, {}
+    if examples:
+        # Strided, so that each batch has images of all classes.
+        count = math.ceil(len(examples.images) / _BATCH)
+        levels = calibrate(program, (preprocessing.to_input(examples.images[i::count]) for i in range(count)))
+    familiarity = classifier._familiarity if reject else None
+    steps = preprocessing.steps()[:-1]
+    return write_c(program, prefix, classifier.classes, classifier.temperature, steps, levels, familiarity)
+
+
+def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None, reject: bool) -> Exported:
+    if obstacle := why_not_lowered(classifier._model):
+        raise CapsulateError(
+            f"C export does not cover {obstacle}. Train with --recipe tiny, or any matrix, cnn, capsnet or "
+            "residual-capsnet model with --backbone none and a built-in variant. Or export this one to .onnx."
+        )
+    header = path.with_suffix(".h")
+    for file in path, header:
+        is_free = not file.exists() or (file.is_file() and file.read_bytes().startswith(BANNER.encode()))
+        require(is_free, f"{file} is there, and is no earlier export. Move it, or choose another name.")
+    examples = examples_for(classifier, data) if int8 else None
+    export = c_source_of(classifier, prefix_for(path.stem), examples, reject)
+    if not (compiler := find_compiler()):
+        checked = Exported(math.nan, ["It was not checked, since there is no C compiler here (cc, gcc or clang)."])
+    elif examples:
+        checked = _score(classifier, export, [compiler, "-O3"], examples)
+    else:
+        checked = _compare(classifier, export, [compiler, "-O1"], reject)
+    write_atomically(path, export.source)
+    write_atomically(header, export.header)
+    return checked._replace(
+        lines=[
+            f"Wrote {path} and {header}, with {export.prefix}_predict.",
+            f"Flash: {export.constant_bytes / 1e3:,.1f} kB of weights, and about 10 kB of code",
+            f"RAM: {export.sizes['WORKSPACE_BYTES'] / 1e3:,.1f} kB of workspace, and about 1 kB of stack",
+            f"Multiply-adds: {export.multiply_adds / 1e6:,.2f} million",
+            *checked.lines,
+        ]
+    )
+
+
+def _compare(classifier: Classifier, export: CSource, compiler: list[str], reject: bool) -> Exported:
+    pixels = blotches(*classifier.preprocessing.input_shape)
+    _, probabilities = run_c(export, pixels, compiler)
+    difference = Network(classifier, reject).require_agreement(pixels, {1: probabilities}, "Try another C compiler.")
+    return Exported(difference, [f"Its probabilities are within {difference:.1g} of the model's."])
+
+
+def _score(classifier: Classifier, export: CSource, compiler: list[str], examples: Examples) -> Exported:
+    labelled, preprocessing = examples.labelled, classifier.preprocessing
+    images = labelled.images if labelled else examples.images[:_IMAGES_WITHOUT_LABELS]
+    before = (infer_logits(classifier._model, images, preprocessing) / classifier.temperature).softmax(1)
+    _, after = run_c(export, preprocessing.centre(images), compiler)
+    require(after.isfinite().all(), "In int8 the output is not finite, so nothing was written. Leave out --int8.")
+    truth = labelled.labels if labelled else before.argmax(1)
+    was, now = ((each.argmax(1) == truth).double().mean().item() for each in (before, after))
+    if labelled:
+        lines = [f"Accuracy on {len(images):,} {examples.title}: {was:.2%} in float, {now:.2%} in int8"]
+    else:
+        lines = [f"In int8 it gives the model's class for {now:.2%} of {len(images):,} images."]
+    if was - now > _WORRYING_LOSS:
+        lines.append("That is a large loss. Calibrate on images like the real ones with --data, or leave out --int8.")
+    return Exported((after - before).abs().max().item(), lines)

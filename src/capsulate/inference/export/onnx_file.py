@@ -1,0 +1,83 @@
+"""Export to ONNX: the reference path, in standard operators, checked against the model before it is written."""
+
+import json
+import logging
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import torch
+from torch import Tensor, nn
+
+from capsulate.files import write_atomically
+from capsulate.inference.classifier import Classifier
+from capsulate.inference.export.checking import Exported, Network, blotches
+from capsulate.inference.familiarity import THRESHOLD
+from capsulate.ops import use_backend
+from capsulate.validation import require
+
+OPSET = 18
+_LARGEST_FILE = 2**31  # protobuf's limit
+
+
+class _Exported(nn.Module):
+    def __init__(self, network: Network) -> None:
+        super().__init__()
+        self.network = network
+
+    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
+        outputs: tuple[Tensor, ...] = self.network(images)
+        if len(outputs) == 2:
+            return outputs
+        return *outputs, torch.where(outputs[2] < THRESHOLD, -1, outputs[1].argmax(1))
+
+
+def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
+    require(
+        all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))),
+        "Export needs the onnx extra: pip install onnx onnxruntime onnxscript",
+    )
+    size = 4 * classifier._model.parameter_count()
+    require(size < _LARGEST_FILE, "One ONNX file holds at most 2 GiB. Train a smaller model.")
+    import onnxruntime
+
+    network, preprocessing = Network(classifier, reject), classifier.preprocessing
+    metadata = {
+        "classes": classifier.classes,
+        "preprocessing": preprocessing.to_dict(),
+        "preprocessing_steps": preprocessing.steps(),
+    }
+    content = _convert(network, {key: json.dumps(value) for key, value in metadata.items()})
+    runtime = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
+    pixels = blotches(*preprocessing.input_shape)
+    batches = [runtime.run(None, {"images": batch.numpy()}) for batch in (pixels / 255).split([1, 3])]
+    outputs = {place: torch.cat([torch.from_numpy(batch[place]) for batch in batches]) for place in range(2 + reject)}
+    difference = network.require_agreement(pixels, outputs, "Upgrade onnxscript and onnxruntime, and try again.")
+    write_atomically(path, content)
+    return Exported(difference, [f"Wrote {path}. Its outputs are within {difference:.1g} of the model's."])
+
+
+def _convert(network: Network, metadata: dict[str, str]) -> bytes:
+    logger = logging.getLogger("torch.onnx")
+    level = logger.level
+    logger.setLevel(logging.ERROR)  # it lists the optional packages that it lacks
+    try:
+        with use_backend("reference"), warnings.catch_warnings(action="ignore"), torch.no_grad():
+            program = torch.onnx.export(
+                _Exported(network).eval(),
+                (torch.zeros(2, *network.model.input_shape),),
+                input_names=["images"],
+                output_names=["scores", "probabilities", *(["familiarity", "label"] if network.familiarity else [])],
+                dynamic_shapes=({0: "batch"},),
+                opset_version=OPSET,
+                verbose=False,
+            )
+    finally:
+        logger.setLevel(level)
+    assert program is not None
+    program.model.metadata_props.update(metadata)
+    program.model.graph.metadata_props.clear()
+    for node in program.model.graph.all_nodes():
+        node.metadata_props.clear()  # stack traces, with the paths of the user's machine
+    content: bytes = program.model_proto.SerializeToString()
+    return content

@@ -1,0 +1,22 @@
+/* Runs an export over the images in one file, and writes each one's answer and probabilities, as floats, to another.
+   PREDICT, PIXELS, CLASSES and WORKSPACE_BYTES come from the command that compiles it. */
+#include <stdint.h>
+#include <stdio.h>
+#include <stdlib.h>
+
+int PREDICT(const uint8_t *pixels, float *probabilities, void *workspace);
+
+int main(int count, char **arguments) {
+    const size_t size = (size_t)PIXELS;
+    uint8_t *pixels = (uint8_t *)malloc(size);
+    float *row = (float *)malloc((1 + CLASSES) * sizeof(float));
+    void *workspace = malloc(WORKSPACE_BYTES);
+    FILE *images = count == 3 ? fopen(arguments[1], "rb") : NULL, *answers = images ? fopen(arguments[2], "wb") : NULL;
+    if (!pixels || !row || !workspace || !answers) return 1;
+    while (fread(pixels, size, 1, images)) {
+        row[0] = (float)PREDICT(pixels, row + 1, workspace);
+        fwrite(row, sizeof(float), 1 + CLASSES, answers);
+    }
+    free(pixels), free(row), free(workspace);
+    return fclose(images) | fclose(answers);
+}

@@ -1,0 +1,146 @@
+"""For each operation, its call into the C files of `c/`, with its constants laid out as they read them."""
+
+import math
+from collections.abc import Mapping
+from functools import singledispatchmethod
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+from torch.nn import functional as F
+
+from capsulate.lowered import quantizing
+from capsulate.lowered.operations import (
+    Affine,
+    Buffer,
+    Convolution,
+    MatrixRouting,
+    Operation,
+    PooledLinear,
+    Standardization,
+    VectorRouting,
+)
+from capsulate.nn import EMRouting
+from capsulate.nn.routing.em import constants_of
+from capsulate.validation import require
+
+_FLOAT = 4
+_POSITIONS = _FILTERS = 8  # of a tile in convolution.c
+
+
+class Call(NamedTuple):
+    """Its lines may name the tensors `in0`, `in1`, `out0` and `out1`, and `scratch` if it asks for bytes of that."""
+
+    files: list[str]
+    lines: list[str]
+    scratch: int = 0
+
+
+class Calls:
+    """With `levels` it computes on bytes, and without them on floats."""
+
+    def __init__(self, levels: Mapping[Buffer, quantizing.Levels]) -> None:
+        self.levels = levels
+        self.constants: dict[str, Tensor] = {}
+        self.definitions = [f"typedef {'int8_t' if levels else 'float'} weight;"]
+
+    def constant(self, name: str, values: Tensor) -> str:
+        require(values.isfinite().all(), "The model's weights are not finite. Train it again.")
+        self.constants[name := f"{name}{len(self.constants)}"] = values.flatten()
+        return name
+
+    def _weights(self, weight: Tensor) -> str:
+        """Two arguments: the weights, and the scale of each row."""
+        rows, scales = quantizing.by_rows(weight) if self.levels else (weight, weight.new_ones(len(weight)))
+        return f"{self.constant('weights', rows)}, {self.constant('scales', scales)}"
+
+    def answer(self, temperature: float, familiarity: tuple[Tensor, Tensor] | None) -> Call:
+        """From the tensors `logits` and, to reject by, `features`."""
+        lines = [f"const int best = answer(&logits, {temperature:.8e}f, probabilities);"]
+        if not familiarity:
+            return Call(["answer.c"], [*lines, "return best;"])
+        means, gains = familiarity[0], familiarity[1].sqrt()
+        centre = means.mean(0)
+        pairs = self.constant("of_features", torch.stack([gains, -gains * centre], 1))
+        lines += [
+            f"const float away = distance(&features, {pairs}, {self._weights(gains * (means - centre))}, best);",
+            "return away > ((const float *)logits.values)[best] ? -1 : best;",
+        ]
+        return Call(["answer.c", "distance.c"], lines)
+
+    @singledispatchmethod
+    def of(self, operation: Operation) -> Call:
+        raise NotImplementedError(type(operation))
+
+    @of.register
+    def _(self, operation: Standardization) -> Call:
+        return Call(["standardization.c"], ["standardize(&in0, &out0);"])
+
+    @of.register
+    def _(self, operation: Affine) -> Call:
+        start = f"affine(&in0, {'&in1' if len(operation.inputs) > 1 else 'NULL'}, &out0"
+        if self.levels:
+            factors = self.constant("factors", quantizing.integer_affine(operation, self.levels))
+            return Call(["fixed_point.c", "affine_int8.c"], [f"{start}, {factors});"])
+        scales, shifts = map(self.constant, ("scales", "shifts"), operation.scaling)
+        return Call(["affine.c"], [f"{start}, {scales}, {shifts}, {operation.relu:d});"])
+
+    @of.register
+    def _(self, operation: Convolution) -> Call:
+        filters, depth = operation.weight.flatten(1).shape
+        shape = f"const geometry shape = {{{operation.weight.shape[-1]}, {operation.stride}, {operation.padding}}};"
+        if self.levels:
+            weight, factors = quantizing.integer_convolution(operation, self.levels)
+            weight = F.pad(weight, (0, -depth % 4))
+            arguments = f"{self.constant('weights', weight)}, {self.constant('factors', factors)}"
+            files, scratch = ["fixed_point.c", "patches.c", "convolution_int8.c"], 6 * weight.shape[1]
+        else:
+            weight = F.pad(operation.weight.permute(0, 2, 3, 1).flatten(1), (0, 0, 0, -filters % _FILTERS))
+            weights = self.constant("weights", weight.view(-1, _FILTERS, depth).mT)
+            biases = self.constant("biases", F.pad(operation.bias, (0, -filters % _FILTERS)))
+            arguments = f"{weights}, {biases}, {operation.relu:d}"
+            files, scratch = ["patches.c", "convolution.c"], _FLOAT * _POSITIONS * depth
+        return Call(files, [shape, f"convolve(&in0, &out0, &shape, {arguments}, scratch);"], scratch)
+
+    @of.register
+    def _(self, operation: MatrixRouting) -> Call:
+        (_, types, side, _), rule, (window, stride) = operation.weight.shape, operation.rule, operation.window
+        self.definitions.append(f"enum {{ POSE = {side} }};")
+        if isinstance(rule, EMRouting):
+            *numbers, temperatures = constants_of(
+                rule, operation.iterations, side**2, types, operation.children_per_parent
+            )
+            constants = self.constant("constants", torch.tensor([*numbers, *temperatures], dtype=torch.float32))
+            name, across = "em_rule", rule.across_positions and operation.window.overlaps
+        else:
+            name, across, constants = "variational_rule", operation.window.overlaps, "NULL"
+        biases = [operation.biases.get(key, operation.weight.new_zeros(types)) for key in ("beta_a", "beta_u")]
+        fields = [
+            f"{window}, {stride}, {operation.iterations}, {rule.weigh_children:d}, {across:d}",
+            f"{self._weights(operation.weight)}, {name}, {constants}",
+            self.constant("biases", torch.stack(biases, 1)),
+            self.constant("of_poses", torch.stack(operation.of_poses, 1)) if window else "NULL",
+            self.constant("of_logits", torch.stack(operation.of_logits, 1)),
+        ]
+        parents = operation.outputs[1].size if across else types
+        votes = min(parents, types * math.ceil(window / stride) ** 2) if across else types
+        return Call(
+            ["matrix_routing.c", f"{name}.c"],
+            [
+                f"const routing layer = {{{', '.join(fields)}}};",
+                f"route(&layer, &in0, &in1, &out0, &out1, {votes}, scratch);",
+            ],
+            _FLOAT * (side**2 + 1) * (4 * parents + votes),
+        )
+
+    @of.register
+    def _(self, operation: VectorRouting) -> Call:
+        _, parents, size, _ = operation.weight.shape
+        weights = self._weights(operation.weight.permute(0, 3, 1, 2))
+        line = f"route(&in0, &out0, &out1, {weights}, {parents}, {operation.iterations}, scratch);"
+        return Call(["vector_routing.c"], [line], _FLOAT * parents * (3 * size + 1))
+
+    @of.register
+    def _(self, operation: PooledLinear) -> Call:
+        arguments = f"{self._weights(operation.weight)}, {self.constant('biases', operation.bias)}"
+        return Call(["pooled_linear.c"], [f"pooled_linear(&in0, &out0, &out1, {arguments});"])
