@@ -24,6 +24,7 @@ _LARGEST_BACKBONE_SIDE = 896
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
 _LARGEST_UNADAPTED_SIDE = 64
 _INSET = 0.25
+_MANY_IMAGES = 25_000
 
 
 @dataclass(frozen=True)
@@ -75,16 +76,28 @@ def fit_to_data(
         return _on_backbone(recipe, _Survey.of(recipe), fetch, chosen=False)
     recipe = composed("none", {})
     is_named = recipe.data in NAMED and not (backbone == "none" and recipe.size)
-    if not open_choice or model not in ON_A_BACKBONE or is_named or not (survey := _Survey.of(recipe)):
+    if not open_choice or model not in ON_A_BACKBONE:
         return recipe
+    if is_named:
+        is_large = NAMED[recipe.data].is_large and not (recipe.limit or recipe.per_class)
+        return composed("none", _lean(asked | also_asked) if is_large else {})
+    if not (survey := _Survey.of(recipe)):
+        return recipe
+    lean = _lean(asked | also_asked) if survey.training >= _MANY_IMAGES and survey.side < _PHOTOGRAPH_SIDE else {}
     if backbone == "auto" and _suits_a_backbone(survey, recipe, asked | also_asked):
         try:
             return _on_backbone(composed(DEFAULT_BACKBONE, {}), survey, fetch, chosen=True)
         except CapsulateError as error:
             console.warn(f"{error} Training from scratch instead, which is far less accurate.")
     if survey.catalog.usual and backbone == "auto":
-        return recipe
-    return _from_scratch(survey, asked, lambda defaults: composed("none", defaults))
+        return composed("none", lean)
+    return _from_scratch(survey, asked, lambda defaults: composed("none", lean | defaults))
+
+
+def _lean(asked: Settings) -> Settings:
+    """Not for a network that is asked for: only the default one is known to keep its accuracy."""
+    shaping = {"trunk", "types", "routing", "pose_size", "optimizer", *OF_A_TRUNK}.intersection(asked)
+    return {} if shaping or asked.get("variant", "normalized") != "normalized" else read_recipe("default-many-images")
 
 
 def epochs_to_see(images: int, training: int, most: int = 100) -> int:

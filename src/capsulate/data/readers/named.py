@@ -28,6 +28,7 @@ _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Sh
 class NamedDataset:
     read: Callable[[Path], Catalog]
     downloads: tuple[Download, ...] = ()
+    is_large: bool = False  # as is known without reading it
 
 
 def _idx_downloads(address: str, *checksums: str) -> tuple[Download, ...]:
@@ -59,6 +60,7 @@ NAMED = {
             "bef4ecab320f06d8554ea6380940ec79",
             "bb300cfdad3c16e7a12a480ee83cd310",
         ),
+        is_large=True,
     ),
     "mnist": NamedDataset(
         partial(read_idx, classes=tuple("0123456789")),
@@ -69,6 +71,7 @@ NAMED = {
             "9fb629c4189551a2d022fa330f9573f3",
             "ec29112dd5afa0611ce80d1b7f02629c",
         ),
+        is_large=True,
     ),
     "cifar-10": NamedDataset(
         read_cifar,
@@ -79,6 +82,7 @@ NAMED = {
                 tuple(f"{CIFAR_FOLDER}/{name}" for names in CIFAR_FILES.values() for name in names),
             ),
         ),
+        is_large=True,
     ),
     "belgium-tsc": NamedDataset(
         _read_belgium,
