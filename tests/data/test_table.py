@@ -71,6 +71,7 @@ def test_a_column_keeps_patients_together(load, seed):
     [
         ("", {}, "no header"),
         ("a,b,c\nimg/1.png,x,y\n", {}, "no header"),
+        ("path,split\nimg/1.png,train\nimg/2.png,test\n", {}, "a split, but no label"),
         ("path,label\n", {}, "no row"),
         ("path,label,label\nimg/1.png,a,b\n", {}, "two columns named label"),
         ("path,label\nimg/1.png,a,b\n", {}, "line 2 has more cells"),

@@ -109,6 +109,8 @@ def _header_and_rows(file: Path) -> tuple[list[str], list[_Row]]:
     for separator, head in heads.items():
         line, cells = next((row for row in head if any(map(is_image_name, row.cells))), _Row(0, []))
         if len(cells) == 2 and is_image_name(cells[0]) != is_image_name(cells[1]):
+            if any(_key(cell) in _SPLIT_NAMES for row in head if row.line < line for cell in row.cells):
+                raise CapsulateError(f"{file} gives each image a split, but no label. Add a column named label.")
             header = ["path" if is_image_name(cell) else "label" for cell in cells]
             return header, [row for row in _rows(file, text, separator) if row.line >= line]
     raise CapsulateError(f"{file} has no header with the columns path and label. Name two of its columns so.")
