@@ -12,15 +12,18 @@ CORTEX_M4 := -mcpu=cortex-m4 -mfloat-abi=hard -mfpu=fpv4-sp-d16 --specs=rdimon.s
 QEMU := qemu-system-arm -M mps2-an386 -nographic -semihosting -icount shift=0 -nic none
 
 MAKEFLAGS += --no-builtin-rules
-.PHONY: run export
+.PHONY: run host export
 
-run: export
+run: host
+	mv $(BUILD)/classes.txt $(BUILD)/host-classes.txt
 	arm-none-eabi-gcc -O2 $(WARNINGS) $(CORTEX_M4) $(CFLAGS) -I$(BUILD) main.c board.c $(BUILD)/model.c -lm -o $(BUILD)/firmware.elf
-	cc -O2 $(WARNINGS) -I$(BUILD) main.c host.c $(BUILD)/model.c -lm -o $(BUILD)/host
-	cd $(BUILD) && $(QEMU) -kernel firmware.elf < /dev/null
-	cd $(BUILD) && mv classes.txt board-classes.txt && mv probabilities.bin board-probabilities.bin
-	cd $(BUILD) && ./host > /dev/null && cmp classes.txt board-classes.txt
+	cd $(BUILD) && $(QEMU) -kernel firmware.elf < /dev/null && cmp classes.txt host-classes.txt
 	@echo "This machine gives the same classes."
+
+# The same program on this machine, where a whole test split takes seconds: make host IMAGES=10000
+host: export
+	cc -O3 $(WARNINGS) -I$(BUILD) main.c host.c $(BUILD)/model.c -lm -o $(BUILD)/host
+	cd $(BUILD) && ./host
 
 export: | $(MODEL)
 	mkdir -p $(BUILD)

@@ -25,7 +25,11 @@ int main(void) {
         fprintf(classes, "%s\n", answer < 0 ? "none of these" : model_class_names[answer]);
         fwrite(probabilities, sizeof probabilities, 1, all_probabilities);
     }
-    printf("%ld of %ld images are right. An image takes at most %ld instructions.\n", right, count, instructions);
-    printf("RAM: %ld bytes of workspace, %ld of stack, %ld of image.\n", (long)sizeof workspace, stack, (long)sizeof pixels);
+    printf("%ld of %ld images are right.\n", right, count);
+    if (instructions) {
+        printf("An image takes at most %ld instructions, and %ld bytes of stack.\n", instructions, stack);
+        printf("With the workspace and the image, that is %ld bytes of RAM.\n",
+               stack + (long)(sizeof workspace + sizeof pixels + sizeof probabilities));
+    }
     return fclose(classes) || fclose(all_probabilities) || !count;
 }

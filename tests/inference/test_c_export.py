@@ -164,7 +164,7 @@ def test_the_firmware_gives_the_same_integers_with_and_without_dsp_instructions(
         said = shell("make", "-C", ROOT / "examples/cortex-m4", *variables, f"PYTHON={sys.executable}")
         assert "This machine gives the same classes." in said
         has_dsp = "smlad" in shell("arm-none-eabi-objdump", "-d", "firmware.elf")
-        found.append((has_dsp, Path("board-probabilities.bin").read_bytes()))
+        found.append((has_dsp, Path("probabilities.bin").read_bytes()))
     assert found == [(True, found[0][1]), (False, found[0][1])]
     assert len(np.unique(np.frombuffer(found[0][1], "<f4"))) > 15
 
