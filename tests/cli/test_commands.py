@@ -98,7 +98,7 @@ def test_predict_names_an_unreadable_file_and_answers_the_rest(command, trained,
     assert "some/3.png" in err
     lines = list(map(json.loads, out.splitlines()))
     assert [line["label"] for line in lines] == ["owl"] * 5
-    assert list(lines[0]) == ["path", "label", "scores", "probabilities"]
+    assert list(lines[0]) == ["path", "label", "scores", "probabilities", "familiarity"]
 
 
 def test_an_ensemble_sums_scores_on_request(command, trained, photos):

@@ -1,12 +1,14 @@
 """Where the kernels cannot serve, the answer is still right."""
 
 from types import SimpleNamespace
+from unittest import mock
 
 import pytest
 import torch
 from toys import python, small_model
 
 import capsulate
+from capsulate.ops.dynamic_routing import fused
 
 
 def transformed(model, images):
@@ -47,7 +49,7 @@ def test_a_model_in_bfloat16_answers_and_learns(name):
 ROUTE = """
 import contextlib, sys, torch, capsulate
 {}
-layer, children = capsulate.nn.VectorClassCapsules(5, 3), torch.rand(2, 5, 8)
+layer, children = capsulate.nn.VectorClassCapsules(5, 3), torch.rand(4, 5, 8)
 with torch.no_grad(), contextlib.redirect_stderr(sys.stdout):
     first, second = layer(children), layer(children)
     with capsulate.use_backend("reference"):
@@ -92,3 +94,17 @@ def test_cuda_is_seeded_and_convolves_without_tf32(monkeypatch):
     with exact_float32(cuda):
         assert (seeds, torch.backends.cudnn.allow_tf32) == ([7], False)
     assert torch.backends.cudnn.allow_tf32
+
+
+@pytest.mark.parametrize(("backend", "images", "expected"), [("auto", 3, False), ("auto", 4, True), ("cpu", 1, True)])
+def test_a_few_vector_images_take_the_kernel_only_by_name(backend, images, expected):
+    with mock.patch.object(fused, "route", wraps=fused.route) as kernel, capsulate.use_backend(backend):
+        capsulate.nn.VectorClassCapsules(5, 3)(torch.rand(images, 5, 8))
+    assert kernel.called == expected
+
+
+def test_the_command_predicts_one_image_without_starting_numba(trained, photos):
+    script = "import atexit, sys; atexit.register(lambda: print('numba' in sys.modules)); import capsulate.__main__"
+    said = [python("-c", script, "predict", trained.path, photos / path) for path in ("test/cat/0.png", "test/cat")]
+    assert [each.split()[-1] for each in said] == ["False", "True"]
+    assert said[0].splitlines()[0] == said[1].splitlines()[0]

@@ -1,5 +1,6 @@
 import csv
 import os
+import re
 import shutil
 from pathlib import Path
 from types import SimpleNamespace
@@ -242,7 +243,7 @@ def test_compiling_does_not_count_as_training(photos, monkeypatch):
     run = train(photos, compile=True, epochs=1, warmup=0)
     assert (compiled, run.metrics["train_seconds"]) == ({13, 14}, 0)
     before, after = (safetensors.torch.load(content) for content in (expected, weights_of(run)))
-    assert all(torch.equal(before[name], after[name]) for name in before if "running" not in name)
+    assert all(torch.equal(before[name], after[name]) for name in before if not re.search("running|familiarity", name))
 
 
 def test_a_history_that_a_spreadsheet_holds_does_not_end_training(photos, monkeypatch, capsys):

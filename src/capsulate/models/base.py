@@ -68,8 +68,6 @@ class Model(nn.Module, ABC):
     def __init_subclass__(cls) -> None:
         if "name" in vars(cls):
             MODELS.setdefault(cls.name, cls)
-        if "logits" in vars(cls) and "_evidence" not in vars(cls):  # an inherited one would pass its logits by
-            cls._evidence = Model._evidence  # type: ignore[method-assign]
 
     def __init__(self, input_shape: Shape, classes: int, options: Options, smallest_side: int | None = None) -> None:
         super().__init__()
@@ -105,6 +103,11 @@ class Model(nn.Module, ABC):
 
     def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
         """The logits, and the features [N, width] by which to tell an unfamiliar image."""
+        owner = next(each for each in (self, *type(self).__mro__) if {"logits", "_with_features"} & vars(each).keys())
+        is_replaced = "_with_features" not in vars(owner)  # `logits` is, by a subclass or a user, and has to run
+        return Model._with_features(self, images) if is_replaced else self._with_features(images)
+
+    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         logits = self.logits(images)
         return logits, logits
 

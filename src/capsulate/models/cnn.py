@@ -33,9 +33,9 @@ class ConvolutionalNetwork(SoftmaxModel):
         self.head = nn.Linear(width, classes)
 
     def logits(self, images: Tensor) -> Tensor:
-        return ConvolutionalNetwork._evidence(self, images)[0]
+        return ConvolutionalNetwork._with_features(self, images)[0]
 
-    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         means = self.convolutional(self.trunk(self.prepare(images))).mean((2, 3))
         return self.head.forward(means).to(images.dtype), means
 

@@ -126,7 +126,7 @@ class LinearProbe(SoftmaxModel):
     def logits(self, images: Tensor) -> Tensor:
         return self.probe.forward(self.centring.summary(self.encode(images))).to(images.dtype)
 
-    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         features = self.encode(images)
         return self.logits(features), self.centring.summary(features)
 
@@ -137,7 +137,7 @@ class LinearProbe(SoftmaxModel):
 class RefinedProbe(LinearProbe):
     """The probe and a head on the grid of tokens, each with its own loss. The more images, the more the head counts."""
 
-    _evidence = LinearProbe._evidence
+    _with_features = LinearProbe._with_features
 
     @abstractmethod
     def head_logits(self, tokens: Tensor) -> Tensor:

@@ -33,7 +33,7 @@ class MatrixCapsuleNetwork(Model):
     def logits(self, images: Tensor) -> Tensor:
         return self.head.logits(self._last_children(images))
 
-    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         children = self._last_children(images)
         return self.head.logits(children), children.poses.flatten(3).mean((1, 2))
 

@@ -67,7 +67,7 @@ class VectorModel(Model):
     def logits(self, images: Tensor) -> Tensor:
         return self.capsules(images).activations
 
-    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
+    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
         poses, lengths = self.capsules(images)
         return lengths, poses.flatten(1)
 
