@@ -15,7 +15,8 @@ from capsulate.lowered import Program, lower
 def test_a_program_gives_the_logits_of_its_model(case):
     classifier, pixels = lively_classifier(**LOWERED[case])
     model, images = classifier.model, pixels / 255
-    logits = lower(model)(images)[0]
+    program = lower(model)
+    logits = torch.cat([program(batch)[0] for batch in images.split([1, 11])])
     with capsulate.use_backend("reference"):
         exact = model.double().logits(images.double())
     assert (logits - exact).norm() < 1e-3 * (exact - exact.mean(0)).norm()

@@ -91,7 +91,9 @@ class Classifier(Predictor):
     def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
         logits, features = self._infer(images[self.preprocessing])
         probabilities = (logits.double() / self.temperature).softmax(1)
-        require(logits.isfinite().all(), "The model's output is not finite. Its weights are damaged; train it again.")
+        require(
+            math.isfinite(logits.sum()), "The model's output is not finite. Its weights are damaged; train it again."
+        )
         if (known := self._familiarity) and known.means.shape == (logits.shape[1], features.shape[1]):
             familiarity = known(probabilities, features)
         else:

@@ -20,11 +20,11 @@ class Familiarity(NamedTuple):
 
     def __call__(self, probabilities: Tensor, features: Tensor) -> Tensor:
         """[N] from 0 to 1, of [N, classes] and [N, width]."""
-        return 1 / (1 + self._strangeness(probabilities, features))
+        return self._strangeness(probabilities, features).add(1).reciprocal()
 
     def _strangeness(self, probabilities: Tensor, features: Tensor) -> Tensor:
         sureness, labels = probabilities.max(1)
-        return (features - self.means[labels]).square() @ self.precisions / sureness
+        return (features - self.means.index_select(0, labels)).square() @ self.precisions / sureness
 
     @classmethod
     def fitted(cls, features: Tensor, labels: Tensor, validation: tuple[Tensor, Tensor]) -> Self:

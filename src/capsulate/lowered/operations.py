@@ -15,6 +15,8 @@ from capsulate.models.standardize import by_each_image
 from capsulate.nn import Routing
 from capsulate.ops import Window, cast_votes, dynamic_routing, length, squash
 
+_WORTH_ONEDNN = 10_000_000  # multiply-adds. Below that, setting it up takes longer than the work.
+
 
 @dataclass(frozen=True, eq=False)
 class Buffer:
@@ -83,15 +85,20 @@ class Convolution(Operation):
     relu: bool = False
 
     def run(self, *inputs: Tensor) -> tuple[Tensor, ...]:
-        if self.weight.shape[-1] == self.stride == 1:
-            maps = F.linear(inputs[0], self.weight.flatten(1), self.bias)
+        [maps], window = inputs, self.weight.shape[-1]
+        if window == self.stride == 1:
+            maps = F.linear(maps, self.weight.flatten(1), self.bias)
         else:
-            maps = F.conv2d(inputs[0].permute(0, 3, 1, 2), self.weight, self.bias, self.stride, self.padding)
+            maps, steps = maps.permute(0, 3, 1, 2), ([self.stride] * 2, [self.padding] * 2)
+            if len(maps) == 1 and self.multiply_adds() < _WORTH_ONEDNN:
+                maps = torch.ops.aten.thnn_conv2d.default(maps, self.weight, [window] * 2, self.bias, *steps)
+            else:
+                maps = F.conv2d(maps, self.weight, self.bias, *steps)
             maps = maps.permute(0, 2, 3, 1)
         return (maps.relu_() if self.relu else maps,)
 
     def multiply_adds(self) -> int:
-        return self.outputs[0].size * self.weight[0].numel()
+        return self.outputs[0].size * self.weight.shape[1:].numel()
 
 
 @dataclass(frozen=True, eq=False)
