@@ -110,7 +110,7 @@ def test_defaults_never_flip_or_crop(photos, large_photos):
 def test_many_small_images_get_the_lean_network_unless_another_is_asked_for():
     np.savez("many.npz", np.zeros((28_000, 12, 12), np.uint8), np.arange(28_000) % 2)
     lean = chosen("mnist"), chosen("cifar-10", model="cnn"), chosen("mnist", iterations=111), chosen("many.npz")
-    assert {(each.trunk_widths, each.types, each.optimizer) for each in lean} == {((16, 48, 64), (4, 8, 16), "muon")}
+    assert {(each.trunk_widths, each.types, each.optimizer) for each in lean} == {((16, 48, 64), (8, 8, 16), "muon")}
     others = [chosen("mnist", "default-matrix"), chosen("sample"), chosen("many.npz", limit=900)]
     others += [chosen("mnist", **each) for each in ({"per_class": 9}, {"trunk": "stem"}, {"variant": "hasani"})]
     assert {(each.options().types, each.optimizer) for each in others} == {((8, 16, 16), "adamw")}
