@@ -159,7 +159,7 @@ def accuracy(old: Side, new: Side, turns: int) -> Iterator[str]:
         [seconds * side.recipe(name)["epochs"] for seconds in side.reported(lines[side], "train_seconds")]
         for side, name in recipes.items()
     )
-    yield row("Training to 93.5%: the revision's `best-fashion-mnist` / `quick-fashion-mnist`", *times)
+    yield row("Training: the revision's `best-fashion-mnist` / `quick-fashion-mnist`", *times)
 
 
 PARTS = {part.__name__: part for part in (steps, threads, epoch, prediction, vectors, accuracy)}
