@@ -1,7 +1,5 @@
 """The `capsulate` command. Each command imports the library when it runs, so that `--help` needs no torch."""
 
-import atexit
-import gc
 import io
 import os
 import sys

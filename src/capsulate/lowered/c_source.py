@@ -47,10 +47,12 @@ def write_c(
     levels: Mapping[Buffer, Levels],
     familiarity: tuple[Tensor, Tensor] | None,
 ) -> CSource:
-    """Args:
-    steps: How to prepare an image, for the header.
-    levels: Of the buffers that hold bytes. With any, the weights are int8.
-    familiarity: The classes' mean features and their precisions, to reject by.
+    """Every name that it shows to a linker begins with `prefix`.
+
+    Args:
+        steps: How to prepare an image, for the header.
+        levels: Of the buffers that hold bytes. With any, the weights are int8.
+        familiarity: The classes' mean features and their precisions, to reject by.
     """
     writer = Calls(levels and {**levels, program.image: PIXELS})
     calls = [writer.of(operation) for operation in program.operations]

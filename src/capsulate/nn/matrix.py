@@ -50,23 +50,17 @@ class RoutedCapsules(nn.Module):
 
     def route(self, children: Capsules) -> tuple[Tensor, Tensor]:
         """Parents' poses [N, Y, X, types, entries], and their activations before the sigmoid [N, Y, X, types]."""
-        poses, logits = self._routed(children)
-        return self._normalized("pose_norm", poses), self._normalized("logit_norm", logits)
-
-    def _routed(self, children: Capsules) -> tuple[Tensor, Tensor]:
-        (poses, activations), weight = children, self.weight
+        poses, activations = children
         if not self.routing.weigh_children:
             activations = 0 * activations + 1  # a zero gradient, not none: DistributedDataParallel waits for each
-        votes = cast_votes(poses, activations, weight, self.window)
+        votes = cast_votes(poses, activations, self.weight, self.window)
         biases = {name: getattr(self, name) for name in self.routing.biases}
         poses, logits = self.routing.route(votes, self.iterations, biases)
-        return poses.to(weight.dtype), logits.to(weight.dtype)  # routing is never in half precision
-
-    def _normalized(self, norm: str, values: Tensor) -> Tensor:
-        if self.routing.batch_norm == "none":
-            return values
-        rows: Tensor = getattr(self, norm)(values.reshape(-1, values.shape[3:].numel()))
-        return rows.view(values.shape)
+        poses, logits = poses.to(self.weight.dtype), logits.to(self.weight.dtype)  # routing is never in half precision
+        if self.routing.batch_norm != "none":
+            poses = self.pose_norm(poses.flatten(0, 2).flatten(1)).reshape(poses.shape)
+            logits = self.logit_norm(logits.flatten(0, 2)).reshape(logits.shape)
+        return poses, logits
 
     def extra_repr(self) -> str:
         return f"{self.weight.shape[0]} → {self.weight.shape[1]}, {self.window}, iterations={self.iterations}"
@@ -114,6 +108,4 @@ class ClassCapsules(RoutedCapsules):
 
     def logits(self, children: Capsules) -> Tensor:
         """[N, classes]: the activations before their sigmoid, for cross-entropy."""
-        if self.training:  # which also keeps the statistics of the poses
-            return self.route(children)[1].flatten(1)
-        return self._normalized("logit_norm", self._routed(children)[1]).flatten(1)
+        return self.route(children)[1].flatten(1)

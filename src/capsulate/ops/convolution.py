@@ -23,7 +23,7 @@ _LEAST_OUTPUTS = 1024  # positions in a batch, to repay the transform of the wei
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """`conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
-    if is_for_the_cpu_backend(features) and features.ndim == 4:
+    if _is_for_the_cpu_backend(features) and features.ndim == 4:
         window = weight.shape[-1]
         rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
         if len(features) * rows * columns < _LEAST_OUTPUTS:
@@ -33,7 +33,7 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
     return F.conv2d(features, weight, bias, stride)
 
 
-def is_for_the_cpu_backend(features: Tensor) -> bool:
+def _is_for_the_cpu_backend(features: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or features.dtype != torch.float32:
         return False
     return features.is_cpu and backend_for(features.device) == "cpu"

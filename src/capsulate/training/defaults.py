@@ -80,7 +80,7 @@ def fit_to_data(
         return recipe
     if is_named:
         is_large = NAMED[recipe.data].is_large and not (recipe.limit or recipe.per_class)
-        return composed("none", _lean(asked | also_asked) if is_large else {})
+        return composed("none", _lean(asked | also_asked)) if is_large else recipe
     if not (survey := _Survey.of(recipe)):
         return recipe
     lean = _lean(asked | also_asked) if survey.training >= _MANY_IMAGES and survey.side < _PHOTOGRAPH_SIDE else {}

@@ -49,7 +49,7 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None,
     elif examples:
         checked = _score(classifier, export, [compiler, "-O3"], examples)
     else:
-        checked = _compare(classifier, export, [compiler, "-O1"], reject)
+        checked = _compare(classifier, export, [compiler, "-O1"])
     write_atomically(path, export.source)
     write_atomically(header, export.header)
     return checked._replace(
@@ -63,10 +63,11 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None,
     )
 
 
-def _compare(classifier: Classifier, export: CSource, compiler: list[str], reject: bool) -> Exported:
+def _compare(classifier: Classifier, export: CSource, compiler: list[str]) -> Exported:
     pixels = blotches(*classifier.preprocessing.input_shape)
     _, probabilities = run_c(export, pixels, compiler)
-    difference = Network(classifier, reject).require_agreement(pixels, {1: probabilities}, "Try another C compiler.")
+    network = Network(classifier, rejects=False)
+    difference = network.require_agreement(pixels, {1: probabilities}, "Try another C compiler.")
     return Exported(difference, [f"Its probabilities are within {difference:.1g} of the model's."])
 
 

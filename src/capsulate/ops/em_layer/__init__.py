@@ -7,7 +7,6 @@ import torch
 from torch import Tensor
 
 from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels
-from capsulate.ops.checks import kernel_input
 from capsulate.ops.em_routing.fused import FusedVotes
 from capsulate.ops.em_routing.step import Votes, Window
 
