@@ -41,6 +41,11 @@ def _kernels_compiled_once(tmp_path_factory):
                 kernels(operator, "cpu").warm_up(True)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def _with_a_scratch_cache(tmp_path_factory):
+    os.environ["CAPSULATE_CACHE"] = str(tmp_path_factory.mktemp("cache"))
+
+
 @pytest.fixture(autouse=True)
 def _in_a_scratch_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from capsulate import console
-from capsulate.data import Dataset
+from capsulate.data import Data, Dataset, on_disk
 from capsulate.errors import CapsulateError
 from capsulate.files import Place
 from capsulate.models import own_backbone
@@ -22,7 +22,7 @@ from capsulate.validation import conform, require
 
 
 def train(
-    data: Place | None = None,
+    data: Data | None = None,
     *,
     recipe: Place | None = None,
     out: Place | None = None,
@@ -33,7 +33,9 @@ def train(
     """Train a model, and write its run folder. Under `torchrun` the folder is on the first process's machine.
 
     Args:
-        data: A dataset's name, a folder, a CSV file or an .npz file. By default the recipe's, or the bundled sample.
+        data: A dataset's name, a folder, a CSV file or an .npz file. Or `(images, labels)`, a map-style torch
+            `Dataset`, or a mapping of splits to either, of which the run keeps a copy. By default the recipe's, or
+            the bundled sample.
         recipe: A shipped recipe's name, or a TOML file.
         out: A new or empty folder. By default runs/<n>-<name>.
         backbone: "auto", "none", or a pretrained network's name or folder. Or, for `matrix` and `cnn`, a module from
@@ -42,7 +44,7 @@ def train(
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
     folder = None if out is None else Path(out)
-    with own_backbone(backbone, settings) as settings, joined() as peers:
+    with own_backbone(backbone, settings) as settings, joined() as peers, on_disk(data) as data:
         if folder and peers.restarted() and peers.from_leader((folder / RECIPE_FILE).exists):
             run, dataset = Run(folder), launch.resume(folder, peers)
         else:
@@ -59,7 +61,7 @@ def train(
 def resume(
     run: Place,
     *,
-    data: Place | None = None,
+    data: Data | None = None,
     device: str | None = None,
     backbone: nn.Module | None = None,
     report: bool = True,
@@ -67,9 +69,8 @@ def resume(
     """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
     folder = Path(run)
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
-    with joined() as peers, own_backbone(backbone):
-        source = None if data is None else os.fspath(data)
-        dataset = launch.resume(folder, peers, device=device, data=source)
+    with joined() as peers, own_backbone(backbone), on_disk(data) as source:
+        dataset = launch.resume(folder, peers, device=device, data=source and os.fspath(source))
         if dataset is None:
             console.notify(f"{folder} has already finished.")
         if peers.leads:
@@ -78,7 +79,7 @@ def resume(
 
 
 def sweep(
-    data: Place | None = None,
+    data: Data | None = None,
     *,
     out: Place,
     iterations: Iterable[Schedule] = (),
@@ -107,17 +108,19 @@ def sweep(
     up_to = conform("max_iterations", max_iterations, int | None)
     names = [variants] if isinstance(variants, str) else list(variants)
     later = {"iterations": next(iter(schedules), None), "variant": next(iter(names), "normalized" if up_to else None)}
-    # A sweep of format 1 began before the data had a say in the defaults.
+    # A sweep of format 1 began before the data had a say in the defaults, or in how it is read.
     by_data = not (Path(out) / SWEEP_FILE).exists() or Sweep(Path(out)).description["format"] > 1
-    base, _ = choose_recipe(recipe, {"data": data, **settings}, by_data=by_data, also_asked=later)
-    finished = run_sweep(
-        Path(out),
-        base,
-        configurations(base, schedules, up_to, names, controls),
-        conform("seeds", seeds, int),
-        conform("threshold", threshold, float | None),
-        conform("jobs", jobs, int),
-    )
+    with on_disk(data) as source:
+        settings = {"data": source, **({} if by_data else {"as_is": True}), **settings}
+        base, _ = choose_recipe(recipe, settings, by_data=by_data, also_asked=later)
+        finished = run_sweep(
+            Path(out),
+            base,
+            configurations(base, schedules, up_to, names, controls),
+            conform("seeds", seeds, int),
+            conform("threshold", threshold, float | None),
+            conform("jobs", jobs, int),
+        )
     if report:
         _report_if_possible(finished.path)
     return finished

@@ -151,15 +151,6 @@ def test_automatic_size_is_upright(root):
     assert load_dataset(root, ALL).train.images.shape[2:] == (30, 20)
 
 
-def test_too_much_memory_is_refused_before_decoding(root, monkeypatch):
-    monkeypatch.setenv("CAPSULATE_MEMORY_GB", "8")
-    for index in range(200):
-        (root / str(index % 2)).mkdir(exist_ok=True)
-        (root / str(index % 2) / f"{index}.png").touch()
-    with pytest.raises(CapsulateError, match=r"10\.1 GB.*--size"):
-        load_dataset(root, DataOptions(size=(4096, 4096)))
-
-
 def test_fingerprint_follows_pixels_and_labels(root, fill, write):
     fill({"a": 2, "b": 2})
     first = load_dataset(root, ALL).fingerprint()

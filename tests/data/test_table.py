@@ -70,7 +70,7 @@ def test_a_column_keeps_patients_together(load, seed):
     ("text", "options", "cause"),
     [
         ("", {}, "no header"),
-        ("a,b,c\nimg/1.png,x,y\n", {}, "no header"),
+        ("a,b,c\nimg/1.png,x,y\n", {}, "Its columns are a, b, c"),
         ("path,split\nimg/1.png,train\nimg/2.png,test\n", {}, "a split, but no label"),
         ("path,label\n", {}, "no row"),
         ("path,label,label\nimg/1.png,a,b\n", {}, "two columns named label"),

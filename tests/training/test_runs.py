@@ -221,7 +221,7 @@ def test_training_leaves_the_callers_random_numbers_alone(photos):
 
 def test_a_step_too_large_is_refused_before_any_image_is_decoded(photos, monkeypatch):
     monkeypatch.setenv("CAPSULATE_MEMORY_GB", "2")
-    monkeypatch.setattr("capsulate.data.loading.decode_images", lambda *_: pytest.fail("It began to decode."))
+    monkeypatch.setattr("capsulate.data.loading.hold", lambda *_: pytest.fail("It began to decode."))
     with pytest.raises(CapsulateError, match="A batch of 16 images of 2048×2048"):
         train(photos, size=2048)
 

@@ -48,11 +48,13 @@ if TYPE_CHECKING:
     TrainFlags = Any
     SweepFlags = Any
     DataFlags = Any
+    ReadingFlags = Any
     ArchitectureFlags = Any
 else:
     TrainFlags = _flags(lambda name, section: True)
-    SweepFlags = _flags(lambda name, section: name != "iterations")
+    SweepFlags = _flags(lambda name, section: name not in ("iterations", "fold"))
     DataFlags = _flags(lambda name, section: section == "Data" or name in ("model", "backbone"))
+    ReadingFlags = _flags(lambda name, section: name.endswith("_column") or name in ("group", "as_is"))
     ArchitectureFlags = _flags(lambda name, section: section == "Architecture" and name != "backbone")
 
 

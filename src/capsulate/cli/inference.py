@@ -9,6 +9,7 @@ from cyclopts import Parameter
 
 import capsulate
 from capsulate import console
+from capsulate.cli.flags import ReadingFlags, given
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import csv_text
 from capsulate.validation import require
@@ -34,6 +35,7 @@ def evaluate(
     split: Literal["train", "val", "test"] | None = None,
     robustness: bool = False,
     json: bool = False,
+    flags: ReadingFlags = None,
 ) -> None:
     """Score a model on labelled images.
 
@@ -48,7 +50,7 @@ def evaluate(
     """
     require(not (robustness and others), "--robustness looks at one model. Leave out --with.")
     predictor = capsulate.load(model, *others or (), combine=combine)
-    evaluation = predictor.evaluate(data, split)
+    evaluation = predictor.evaluate(data, split, **given(flags))
     changes = capsulate.robustness(capsulate.load(model), data, split) if robustness else None
     if json:
         say_json(evaluation.to_dict() | ({"robustness": asdict(changes)} if changes else {}))

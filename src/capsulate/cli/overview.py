@@ -10,10 +10,10 @@ from cyclopts import Parameter
 import capsulate
 from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
 from capsulate.cli.output import say, say_json, say_table
-from capsulate.files import write_atomically
+from capsulate.files import csv_text, write_atomically
 from capsulate.validation import require
 
-_MOST_DUPLICATES = 50
+_MOST_DUPLICATES, _MOST_COPIES = 50, 5
 
 
 def data(
@@ -35,17 +35,29 @@ def data(
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     say(f"{dataset.source}: {len(dataset.classes)} classes, input {shape}")
     counts = zip(summary.classes, *summary.counts.values(), strict=True)
-    say_table([["Class", *summary.counts], *counts, ["All", *map(sum, summary.counts.values())]])
+    say_table([["Class", *summary.counts], *counts, ["All", *map(len, dataset.splits.values())]])
     say(f"Skipped files: {len(summary.skipped)}")
     for name, reason in summary.skipped:
         say(f"  {name}: {reason}")
     say(f"Images in more than one split: {len(summary.duplicates)}")
     for copies in summary.duplicates[:_MOST_DUPLICATES]:
-        say("  " + " = ".join(f"{name} ({split})" for split, name in copies))
+        say(
+            "  "
+            + " = ".join(f"{name} ({split})" for split, name in copies[:_MOST_COPIES])
+            + " = ..." * (len(copies) > _MOST_COPIES)
+        )
     if len(summary.duplicates) > _MOST_DUPLICATES:
         say(f"  and {len(summary.duplicates) - _MOST_DUPLICATES} more")
+    picture = picture or Path(f"{dataset.name}-preview.png")
+    if leaks := dataset.leaks():
+        say(leaks)
+    if dataset.copies.sets:
+        write_atomically(
+            pairs := picture.with_name(f"{dataset.name}-duplicates.csv"), csv_text(dataset.copies.csv_rows())
+        )
+        say(f"Every pair of duplicates, also within a split: {pairs}")
     contact_sheet(dataset).save(content := io.BytesIO(), "png")
-    write_atomically(picture := picture or Path(f"{dataset.name}-preview.png"), content.getvalue())
+    write_atomically(picture, content.getvalue())
     say(f"What the network sees: {picture}")
 
 

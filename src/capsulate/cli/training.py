@@ -114,4 +114,8 @@ def _summarize(run: "Run") -> None:
         say(f"Run: {run.path}")
         for title, key in ("Validation", "val_accuracy"), ("Test", "test_accuracy"):
             if metrics[key] is not None:
-                say(f"{title} accuracy: {metrics[key]:.2%}")
+                clean = metrics.get(f"{key}_without_duplicates")
+                say(
+                    f"{title} accuracy: {metrics[key]:.2%}"
+                    + ("" if clean is None else f" ({clean:.2%} without duplicates)")
+                )

@@ -8,5 +8,6 @@ from capsulate.data.options import DataOptions
 from capsulate.data.paths import find_images
 from capsulate.data.pixels import ImageSource
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.given import Data, on_disk
 from capsulate.data.readers.named import SAMPLE
 from capsulate.data.summary import Summary, contact_sheet, summarize

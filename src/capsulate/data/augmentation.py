@@ -11,6 +11,8 @@ from capsulate.data.preprocessing import Preprocessing
 from capsulate.errors import CapsulateError
 from capsulate.options import Settings, option
 
+Share = tuple[int, slice]  # the size of a batch, and one process's part of it
+
 
 @dataclass(frozen=True)
 class Augmentation(Settings):
@@ -35,14 +37,23 @@ class Augmentation(Settings):
     def changes_images(self) -> bool:
         return any(getattr(self, each.name) for each in fields(Augmentation))
 
-    def augment(self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator) -> Tensor:
-        """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop."""
-        count, device = len(images), images.device
+    def augment(
+        self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator, share: Share | None = None
+    ) -> Tensor:
+        """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop.
+
+        Images that are a `share` of a batch get the changes that they would get within all of it.
+        """
+        (count, own), device = share or (len(images), slice(None)), images.device
+
+        def draws(kinds: int) -> Tensor:
+            return torch.rand(kinds, count, generator=generator, device=device)[:, own]
+
         _, height, width = preprocessing.input_shape
-        corners = torch.zeros(2, count, dtype=torch.int64, device=device)
+        corners = torch.zeros(2, len(images), dtype=torch.int64, device=device)
         moved = bool(preprocessing.margin)
         if self.rotate or self.scale or self.shift:
-            turn, grow, right, down = torch.rand(4, count, generator=generator, device=device) * 2 - 1
+            turn, grow, right, down = draws(4) * 2 - 1
             right, down = right * (self.shift * width), down * (self.shift * height)
             if self.rotate or self.scale or self.shift * min(height, width) < 1:
                 radians, scale = turn * math.radians(self.rotate), 1 + grow * self.scale
@@ -50,17 +61,17 @@ class Augmentation(Settings):
             else:
                 # Whole pixels keep the images as sharp as those that the model will be asked about.
                 corners, moved = -torch.stack([down, right]).round().long(), True
-        if preprocessing.margin:
-            corners += torch.randint(2 * preprocessing.margin + 1, (2, count), generator=generator, device=device)
+        if margin := preprocessing.margin:
+            corners += torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)[:, own]
         if moved:
             images = _crop(images, corners, height, width)
         if self.flip:
-            mirrored = torch.rand(count, 1, 1, 1, generator=generator, device=device) < 0.5
+            mirrored = draws(1).view(-1, 1, 1, 1) < 0.5
             images = torch.where(mirrored, images.flip(3), images)
         images = images.float().div(255)
         for change, amount in (_inset, self.inset), (_jitter_color, self.color_jitter), (_erase, self.erase):
             if amount:
-                images = change(images, amount, torch.rand(5, count, generator=generator, device=device))
+                images = change(images, amount, draws(5))
         return images
 
 

@@ -2,7 +2,8 @@
 
 import re
 import unicodedata
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, TypeAlias
@@ -11,40 +12,74 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsulate.data.dataset import Skipped
+from capsulate.data.paths import natural_key
 from capsulate.data.preprocessing import Preprocessing
 
 SplitName: TypeAlias = Literal["train", "val", "test"]
+Label: TypeAlias = str | tuple[str, ...]  # one class, or any number of them
 
-_SPELLINGS: dict[SplitName, str] = {"train": "train(ing)?", "val": "val(id(ation)?)?|dev", "test": "test(ing)?"}
+_SPELLINGS: dict[SplitName, str] = {
+    "train": "train(ing)?",
+    "val": "val(id(ation)?)?|dev|publictest",
+    "test": "test(ing)?|privatetest",
+}
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Part:
-    """The images of one split, as files or as an array [N, H, W, C], each with the name of its class."""
+    """The images of one split, each with its label."""
 
     images: list[Path] | NDArray[Any]
-    labels: list[str]
+    """Files or an array [M, H, W, C], which the parts that are taken from this one share."""
+    rows: NDArray[np.intp]
+    """[N]: which of those it holds."""
+    labels: list[Label]
     names: list[str]
     groups: list[str] | None = None
+    columns: dict[str, list[str]] = field(default_factory=dict)
+    """What else a table says of each image, by heading."""
 
     @classmethod
-    def from_array(cls, split: SplitName, images: NDArray[Any], labels: list[str]) -> "Part":
-        return cls(images, labels, [f"{split}/{index}" for index in range(len(labels))])
+    def of(cls, images: list[Path] | NDArray[Any], labels: Sequence[Label], names: list[str], **more: Any) -> "Part":
+        return cls(images, np.arange(len(names)), list(labels), names, **more)
+
+    @classmethod
+    def from_array(cls, split: SplitName, images: NDArray[Any], labels: Sequence[Label], **more: Any) -> "Part":
+        return cls.of(images, labels, [f"{split}/{index}" for index in range(len(labels))], **more)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def take(self, indices: Sequence[int]) -> "Part":
-        """The images at `indices`, which ascend."""
-        if len(indices) == len(self):
-            return self
-        images = self.images
+    def __add__(self, other: "Part") -> "Part":
+        """Both, which share their images."""
+        groups = (self.groups or self.names) + (other.groups or other.names) if self.groups or other.groups else None
+        columns = {key: cells + other.columns[key] for key, cells in self.columns.items() if key in other.columns}
+        rows = np.concatenate([self.rows, other.rows])
+        return Part(self.images, rows, self.labels + other.labels, self.names + other.names, groups, columns)
+
+    def take(self, chosen: Sequence[int] | NDArray[Any]) -> "Part":
+        """By indices or by a mask."""
+        indices = np.arange(len(self))[chosen].tolist() if len(chosen) else []
         return Part(
-            images.take(np.asarray(indices, np.intp), 0) if isinstance(images, np.ndarray) else _at(images, indices),
+            self.images,
+            self.rows[indices],
             _at(self.labels, indices),
             _at(self.names, indices),
             None if self.groups is None else _at(self.groups, indices),
+            {key: _at(cells, indices) for key, cells in self.columns.items()},
         )
+
+    def class_counts(self) -> Counter[str]:
+        counts: Counter[str] = Counter()
+        for label, count in Counter(self.labels).items():
+            counts.update(dict.fromkeys(classes_in(label), count))
+        return counts
+
+    def strata(self) -> list[str]:
+        """What a split keeps in proportion: each image's class, or the rarest of its classes."""
+        counts = self.class_counts()
+        rarest = {label: min(classes_in(label), key=counts.__getitem__, default="") for label in set(self.labels)}
+        return [rarest[label] for label in self.labels]
 
 
 @dataclass(frozen=True)
@@ -57,6 +92,15 @@ class Catalog:
     usual: Preprocessing | None = None
     """How a well-known dataset is read by default."""
     grouped_by_column: bool = False
+    has_table: bool = False
+
+
+def classes_in(label: Label) -> tuple[str, ...]:
+    return (label,) if isinstance(label, str) else label
+
+
+def classes_of(labels: Iterable[Label]) -> list[str]:
+    return sorted({name for label in set(labels) for name in classes_in(label)}, key=natural_key)
 
 
 def split_named(text: str) -> SplitName | None:

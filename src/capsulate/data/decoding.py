@@ -19,7 +19,7 @@ from capsulate.data.pixels import ImageSource, UnreadableImageError
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.memory import require_memory
 
-_THREADS = min(8, os.cpu_count() or 1)
+_THREADS = os.cpu_count() or 1
 _STACK_PIXELS = 2**19
 
 # Python's filters are global, so threads that overlapped would leave each other's in force.
@@ -40,41 +40,50 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
     if count > 1:  # asking the system, like starting a thread, takes as long as predicting one image
         require_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
     images = np.empty((count, *shape), np.uint8)
-    reasons: dict[int, str] = {}
+    with console.progress("Reading images", count) as advance:
+        reasons = decode_into(images, sources, np.arange(count), preprocessing, advance)
+    kept = [index for index in range(count) if index not in reasons]
+    skipped = [Skipped(_name(sources[index], index), reasons[index]) for index in sorted(reasons)]
+    return Decoded(torch.from_numpy(images[kept] if reasons else images), kept, skipped)
+
+
+def decode_into(
+    images: NDArray[np.uint8],
+    sources: Sequence[ImageSource] | NDArray[Any],
+    rows: NDArray[np.intp],
+    preprocessing: Preprocessing,
+    advance: Callable[[int], None],
+) -> dict[int, str]:
+    """Fill [N, *held_shape] from `rows` [N] of the sources. Returns, by place, why some are left black."""
+    count, reasons = len(rows), {}
     stack = sources if isinstance(sources, np.ndarray) and preprocessing.can_stack(sources) else None
     if stack is None:
         step = min(32, count // (16 * _THREADS) + 1)
     else:
-        step = _STACK_PIXELS // max(stack.shape[1] * stack.shape[2], shape[1] * shape[2]) + 1
+        step = _STACK_PIXELS // max(stack.shape[1] * stack.shape[2], images.shape[2] * images.shape[3]) + 1
 
     def decode(start: int) -> int:
-        stop = min(start + step, count)
+        chosen = rows[start : start + step]
         if stack is not None:
-            images[start:stop] = preprocessing.apply_to_stack(stack[start:stop])
-            return stop - start
-        for index in range(start, stop):
+            images[start : start + step] = preprocessing.apply_to_stack(stack[chosen])
+            return len(chosen)
+        for place, row in enumerate(chosen.tolist(), start):
             try:
-                images[index] = preprocessing.apply(sources[index]).numpy()
+                images[place] = preprocessing.apply(sources[row]).numpy()
             except UnreadableImageError as error:
-                reasons[index] = error.reason
-        return stop - start
+                images[place], reasons[place] = 0, error.reason
+        return len(chosen)
 
     with quiet_pillow():
         if count > step:
-            _on_threads(decode, range(0, count, step))
+            _on_threads(decode, range(0, count, step), advance)
         elif count:
-            decode(0)
-
-    kept = [index for index in range(count) if index not in reasons]
-    # Gaps are closed in place, as indexing would hold every image twice.
-    for position in range(min(reasons, default=count), len(kept)):
-        images[position] = images[kept[position]]
-    skipped = [Skipped(_name(sources[index], index), reasons[index]) for index in sorted(reasons)]
-    return Decoded(torch.from_numpy(images[: len(kept)]), kept, skipped)
+            advance(decode(0))
+    return reasons
 
 
-def _on_threads(decode: Callable[[int], int], starts: range) -> None:
-    with ThreadPoolExecutor(_THREADS) as pool, console.progress("Reading images", starts.stop) as advance:
+def _on_threads(decode: Callable[[int], int], starts: range, advance: Callable[[int], None]) -> None:
+    with ThreadPoolExecutor(_THREADS) as pool:
         try:
             for done in pool.map(decode, starts):
                 advance(done)

@@ -37,6 +37,12 @@ def list_folder(folder: Path) -> tuple[list[Path], list[Path]]:
         raise CapsulateError(f"Cannot list {folder}: {error.strerror}. Make it readable, or move it away.") from error
 
 
+def files_in(folder: Path, suffixes: tuple[str, ...]) -> list[Path]:
+    """Directly in it, and not hidden."""
+    names = (name for name in os.listdir(folder) if name.lower().endswith(suffixes) and not name.startswith("."))  # noqa: PTH208 (a Path for each image is slow)
+    return [folder / name for name in sorted(names) if (folder / name).is_file()]
+
+
 def images_under(folder: Path, ancestors: tuple[Path, ...] = ()) -> Iterator[Path]:
     """Every image at any depth. Links are followed, unless they lead back up."""
     real = folder.resolve()

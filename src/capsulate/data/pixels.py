@@ -78,7 +78,7 @@ def channels_last(images: NDArray[Any], prefer_first: bool = False) -> NDArray[A
     if min(front, back) <= 4:
         first = front <= 4 and (prefer_first or back > 4)
     else:  # two equal sides are the image's. Without them, the channels are the shorter end.
-        first = middle != front and (middle == back or front < back)
+        first = prefer_first if front == middle == back else middle != front and (middle == back or front < back)
     return images.transpose(0, 2, 3, 1) if first else images
 
 
@@ -87,7 +87,7 @@ def bands_of(source: ImageSource, count: int) -> list[Image.Image]:
     if not isinstance(source, np.ndarray | torch.Tensor) or source.ndim != 3 or count not in source.shape[::2]:
         raise UnreadableImageError(f"the model takes arrays of {count} channels, [H, W, {count}] or [{count}, H, W]")
     first = source.shape[0] == count and (source.shape[2] != count or isinstance(source, torch.Tensor))
-    array = _as_array(source)
+    array = as_array(source)
     return list(map(Image.fromarray, _eight_bit(array if first else array.transpose(2, 0, 1))))
 
 
@@ -149,7 +149,7 @@ def _reason(error: Exception) -> str:
     return f"it cannot be decoded ({error or type(error).__name__})"
 
 
-def _as_array(source: object) -> NDArray[Any]:
+def as_array(source: object) -> NDArray[Any]:
     if isinstance(source, torch.Tensor):
         source = (source.float() if source.is_floating_point() else source).numpy(force=True)
     if not isinstance(source, np.ndarray):
@@ -162,7 +162,7 @@ def _as_array(source: object) -> NDArray[Any]:
 
 
 def _from_array(source: object) -> Image.Image:
-    array = channels_last(_as_array(source)[None], prefer_first=isinstance(source, torch.Tensor))[0]
+    array = channels_last(as_array(source)[None], prefer_first=isinstance(source, torch.Tensor))[0]
     if array.shape[2] > 4:
         raise UnreadableImageError(f"its shape has {array.shape[2]} channels, and a picture has 1 to 4")
     if array.shape[0] * array.shape[1] > MAX_PIXELS:

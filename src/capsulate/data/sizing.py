@@ -49,9 +49,9 @@ def _sizes(part: Part) -> list[tuple[int, int]]:
         return [(part.images.shape[1], part.images.shape[2])]
     sizes = []
     with quiet_pillow():
-        for path in part.images[:: len(part) // _PROBED_FILES + 1]:
+        for row in part.rows[:: len(part) // _PROBED_FILES + 1]:
             with suppress(UnreadableImageError):  # Decoding will name it.
-                sizes.append(upright_size(path))
+                sizes.append(upright_size(part.images[row]))
     return sizes
 
 

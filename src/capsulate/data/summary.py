@@ -1,8 +1,6 @@
 """What a dataset holds, in numbers and as a picture."""
 
-import hashlib
 import math
-from collections import defaultdict
 from dataclasses import dataclass
 
 import torch
@@ -27,18 +25,21 @@ class Summary:
     """For each split that exists, the images of each class."""
     skipped: tuple[Skipped, ...]
     duplicates: tuple[tuple[tuple[str, str], ...], ...]
-    """Sets of (split, name) that span several splits and have the same pixels after preprocessing."""
+    """Sets of (split, name) that are copies, and span several splits."""
 
 
 def summarize(dataset: Dataset) -> Summary:
-    counts = {}
-    copies = defaultdict(list)
-    for split_name, split in dataset.splits.items():
-        counts[split_name] = tuple(torch.bincount(split.labels, minlength=len(dataset.classes)).tolist())
-        for name, image in zip(split.names, split.images.numpy(), strict=True):
-            copies[hashlib.sha256(image.tobytes()).digest()].append((split_name, name))
-    duplicates = tuple(tuple(same) for same in copies.values() if same[0][0] != same[-1][0])
+    counts = {
+        name: tuple(_present(split.labels, len(dataset.classes)).sum(0).tolist())
+        for name, split in dataset.splits.items()
+    }
+    duplicates = tuple(tuple((copy.split, copy.name) for copy in each) for each in dataset.copies.across_splits)
     return Summary(dataset.classes, counts, dataset.skipped, duplicates)
+
+
+def _present(labels: torch.Tensor, classes: int) -> torch.Tensor:
+    """[N, classes], for the first so many."""
+    return labels if labels.ndim > 1 else labels[:, None] == torch.arange(classes)
 
 
 def contact_sheet(dataset: Dataset) -> Image.Image:
@@ -49,12 +50,13 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
     classes = dataset.classes[:_SHEET_CLASSES]
     size = _CAPTION_WIDTH + _SHEET_COLUMNS * (tile_width + _GAP), _GAP + len(classes) * (tile_height + _GAP)
     sheet = Image.new("RGB", size, "white")
+    present = _present(dataset.train.labels, len(classes))
     for label, name in enumerate(classes):
         top = _GAP + label * (tile_height + _GAP)
         ImageDraw.Draw(sheet).text((_GAP, top), console.printable(name)[:20], "black", font_size=14)
-        members = torch.nonzero(dataset.train.labels == label).flatten()
+        members = present[:, label].nonzero().flatten()
         shown = members[:: max(1, len(members) // _SHEET_COLUMNS)][:_SHEET_COLUMNS]
-        for column, image in enumerate(dataset.preprocessing.to_input(dataset.train.images[shown])):
+        for column, image in enumerate(dataset.preprocessing.to_input(dataset.train[shown])):
             pixels = as_rgb(image).mul(255).round().byte().permute(1, 2, 0).numpy()
             tile = Image.fromarray(pixels).resize((tile_width, tile_height), Image.Resampling.NEAREST)
             sheet.paste(tile, (_CAPTION_WIDTH + column * (tile_width + _GAP), top))

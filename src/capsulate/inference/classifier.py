@@ -9,7 +9,7 @@ from pathlib import Path
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import Preprocessing
+from capsulate.data import Preprocessing, Split
 from capsulate.files import Place
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.model_file import Contents, read_model, write_model
@@ -39,6 +39,7 @@ class Classifier(Predictor):
         require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
         self._familiarity: Familiarity | None = None
         self._source: Path | None = None
+        self._remembered = {}
 
     @property
     def model(self) -> Model:
@@ -54,11 +55,11 @@ class Classifier(Predictor):
     def _program(self) -> Program | None:
         return quick_program(self._model)
 
-    def _infer(self, images: Tensor) -> Evidence:
+    def _infer(self, images: Tensor | Split) -> Evidence:
         return infer(self._model, images, self.preprocessing, self._program if self._is_private else None)
 
     def save(self, path: str | Path) -> None:
-        contents = self._model, self.classes, self.preprocessing, self.temperature, self._familiarity
+        contents = self._model, self.classes, self.preprocessing, self.temperature, self._familiarity, self._remembered
         write_model(Path(path), Contents(*contents), self._model.state_dict())
 
     def export(self, path: str | Path, *, int8: bool = False, data: Place | None = None, reject: bool = False) -> float:
@@ -88,7 +89,7 @@ class Classifier(Predictor):
     def _preprocessings(self) -> list[Preprocessing]:
         return [self.preprocessing]
 
-    def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
+    def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
         logits, features = self._infer(images[self.preprocessing])
         probabilities = (logits.double() / self.temperature).softmax(1)
         require(
@@ -103,7 +104,8 @@ class Classifier(Predictor):
 
 def read_classifier(path: str | os.PathLike[str]) -> Classifier:
     """From a model file, or a run folder that holds one."""
-    model, classes, preprocessing, temperature, familiarity = read_model(Path(path))
+    model, classes, preprocessing, temperature, familiarity, reading = read_model(Path(path))
     classifier = Classifier(model, classes, preprocessing, temperature)
     classifier._familiarity, classifier._source, classifier._is_private = familiarity, Path(path).absolute(), True
+    classifier._remembered = reading
     return classifier

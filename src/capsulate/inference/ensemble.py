@@ -6,7 +6,7 @@ from typing import Literal
 import torch
 from torch import Tensor
 
-from capsulate.data import Preprocessing
+from capsulate.data import Preprocessing, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.predictor import Outputs, Predictor
@@ -25,7 +25,7 @@ class Ensemble(Predictor):
     def __init__(self, members: Iterable[Classifier], combine: Combination = "probabilities") -> None:
         self.members, self.combine = tuple(members), conform("combine", combine, Combination)
         require(self.members, "An ensemble needs at least one model.")
-        self.classes = self.members[0].classes
+        self.classes, self._remembered = self.members[0].classes, self.members[0]._remembered
         bands = {each.channels if each.color == "auto" else None for each in self._preprocessings}
         require(len(bands) == 1, "These models read different kinds of array. Join models of the same channels.")
         for number, member in enumerate(self.members, 1):
@@ -43,7 +43,7 @@ class Ensemble(Predictor):
         for member in self.members:
             member._require_threshold()
 
-    def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
+    def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
         scores, probabilities, familiarity = [], [], torch.zeros(())
         for member in self.members:
             outputs, order = member._outputs(images), [member.classes.index(name) for name in self.classes]

@@ -3,11 +3,12 @@
 import math
 from dataclasses import asdict
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from capsulate.data import Preprocessing
+from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.tensor_file import read_tensors, write_tensors
@@ -25,10 +26,11 @@ class Contents(NamedTuple):
     preprocessing: Preprocessing
     temperature: float
     familiarity: Familiarity | None
+    reading: dict[str, Any]  # the options by which its training data was read
 
 
 def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]) -> None:
-    model, classes, preprocessing, temperature, familiarity = contents
+    model, classes, preprocessing, temperature, familiarity, reading = contents
     description = {
         "format": FORMAT,
         "model": model.name,
@@ -36,6 +38,7 @@ def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]
         "classes": classes,
         "preprocessing": preprocessing.to_dict(),
         "temperature": temperature,
+        "reading": reading,
     }
     write_tensors(path, "model", description, weights | dict(zip(_FAMILIARITY, familiarity or (), strict=False)))
 
@@ -54,6 +57,7 @@ def read_model(path: Path) -> Contents:
         if "backbone" in description["options"] and not description["options"]["backbone_description"]:
             raise TypeError("its backbone")  # which would be fetched
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
+        reading = Reading(**description.get("reading", {"as_is": True})).reading()  # as format 1 read its data
         with torch.random.fork_rng(devices=[]):
             model = create_model(
                 description["model"], preprocessing.input_shape, len(classes), **description["options"]
@@ -66,4 +70,4 @@ def read_model(path: Path) -> Contents:
         is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
         cause = "was trained with another backbone" if is_own else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
-    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity)
+    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity, reading)

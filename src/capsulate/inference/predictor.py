@@ -6,19 +6,31 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from PIL import Image
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import ImageSource, Preprocessing, Skipped, decode_images, find_images, load_split
+from capsulate.data import (
+    Data,
+    ImageSource,
+    Preprocessing,
+    Skipped,
+    Split,
+    decode_images,
+    find_images,
+    load_split,
+    on_disk,
+)
+from capsulate.data.catalog import SplitName
+from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
 from capsulate.inference.familiarity import THRESHOLD
 from capsulate.inference.metrics import Evaluation
 from capsulate.ops import use_backend
-from capsulate.validation import require
+from capsulate.validation import from_mapping, require
 
 _CHUNK = 256
 _PIXELS_WORTH_A_KERNEL = 20_000
@@ -47,6 +59,7 @@ class Outputs(NamedTuple):
 
 class Predictor(ABC):
     classes: tuple[str, ...]
+    _remembered: dict[str, Any]  # how its training data was read
 
     @property
     @abstractmethod
@@ -54,7 +67,7 @@ class Predictor(ABC):
         """Each way in which it reads an image, once."""
 
     @abstractmethod
-    def _outputs(self, images: Mapping[Preprocessing, Tensor]) -> Outputs:
+    def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
         """For the same images, as uint8 [N, *held_shape] under each of `_preprocessings`."""
 
     @abstractmethod
@@ -137,14 +150,27 @@ class Predictor(ABC):
                 scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
                 yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities, familiarity)
 
-    def evaluate(self, data: str | Path, split: Literal["train", "val", "test"] | None = None) -> Evaluation:
-        """Score one of the data's own splits: by default test, else val, else all of its images."""
+    def evaluate(self, data: Data, split: SplitName | None = None, **reading: Any) -> Evaluation:
+        """Score one of the data's own splits: by default test, else val, else all of its images.
+
+        Args:
+            data: As for `train`.
+            reading: `path_column`, `label_column`, `split_column`, `group` or `as_is`. By default those of its run.
+        """
         first, *others = self._preprocessings
-        splits = {first: load_split(data, first, self.classes, split)}
-        with console.silenced():  # the same warnings again
-            splits |= {each: load_split(data, each, self.classes, split) for each in others}
-        outputs = self._outputs({key: value.images for key, value in splits.items()})
-        return Evaluation.of(outputs.labels, splits[first].labels, self.classes)
+        with on_disk(data) as source:
+            splits = {first: self._load(source, first, split, reading)}
+            with console.silenced():  # the same warnings again
+                splits |= {each: self._load(source, each, split, reading) for each in others}
+        return Evaluation.of(self._outputs(splits).labels, splits[first].labels, self.classes)
+
+    def _load(
+        self, data: Data, preprocessing: Preprocessing, split: SplitName | None, reading: dict[str, Any]
+    ) -> Split:
+        given = {name: value for name, value in reading.items() if value is not None}
+        from_mapping(Reading, given, "option")
+        with on_disk(data) as source:
+            return load_split(source, preprocessing, self.classes, split, given, self._remembered)
 
     def _sources(self, images: Any) -> Iterator[Any]:
         if isinstance(images, str | os.PathLike):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from capsulate import console
-from capsulate.data import Preprocessing
+from capsulate.data import Preprocessing, Split
 from capsulate.lowered import Program, lower, why_not_lowered
 from capsulate.models import Model
 from capsulate.models.vector import VectorModel
@@ -35,12 +35,14 @@ def quick_program(model: Model) -> Program | None:
     return lower(model) if suits and not why_not_lowered(model) else None
 
 
-def infer_logits(model: Model, images: Tensor, preprocessing: Preprocessing) -> Tensor:
+def infer_logits(model: Model, images: Tensor | Split, preprocessing: Preprocessing) -> Tensor:
     return infer(model, images, preprocessing).logits
 
 
 @torch.no_grad()
-def infer(model: Model, images: Tensor, preprocessing: Preprocessing, program: Program | None = None) -> Evidence:
+def infer(
+    model: Model, images: Tensor | Split, preprocessing: Preprocessing, program: Program | None = None
+) -> Evidence:
     """In float32 on the CPU, for held bytes [N, *held_shape] or for the model's own floats.
 
     On the `cpu` backend the model's `program` runs in its place. Otherwise the model is set to evaluation mode.
@@ -62,11 +64,11 @@ def infer(model: Model, images: Tensor, preprocessing: Preprocessing, program: P
 
     with exact_float32(device):
         if len(images) <= size and device == _CPU:
-            return score(images)
+            return score(images[:])
         with console.progress("Scoring", len(images)) as advance:
             parts = []
-            for batch in images.split(size):
-                parts.append(score(batch))
+            for start in range(0, max(len(images), 1), size):
+                parts.append(score(batch := images[start : start + size]))
                 advance(len(batch))
     return Evidence(*(each.cpu() for each in Evidence.joined(parts)))
 

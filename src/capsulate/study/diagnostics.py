@@ -5,14 +5,13 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from capsulate import console
-from capsulate.data import Split, load_split, warp
+from capsulate.data import Data, Split, warp
 from capsulate.data.catalog import SplitName
 from capsulate.inference import Classifier
 from capsulate.inference.scoring import infer_logits
@@ -103,7 +102,7 @@ def routed_layers(model: nn.Module) -> dict[str, Routed]:
 
 @torch.no_grad()
 def inspect_routing(
-    classifier: Classifier, data: str | Path | Split, split: SplitName | None = None, *, limit: int = 200, keep: int = 4
+    classifier: Classifier, data: Data | Split, split: SplitName | None = None, *, limit: int = 200, keep: int = 4
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
     chosen = _images(classifier, data, split, limit)
@@ -119,7 +118,7 @@ def inspect_routing(
         current = recorders[layer]
         current.note_children(inputs[0])
 
-    batches = chosen.images.split(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1)
+    batches = chosen.batches(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1)
     inputs = [model.encode(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
     with ExitStack() as held:
         for layer in recorders:
@@ -140,7 +139,7 @@ def inspect_routing(
 
 def robustness(
     classifier: Classifier,
-    data: str | Path | Split,
+    data: Data | Split,
     split: SplitName | None = None,
     *,
     rotations: Iterable[float] = (-45, -30, -15, 15, 30, 45),
@@ -155,7 +154,7 @@ def robustness(
 
         def accuracy(**change: Any) -> float:
             predicted = []
-            for batch in chosen.images.split(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
+            for batch in chosen.batches(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
                     predicted.append(classifier._infer(images).logits.argmax(1))
@@ -171,10 +170,10 @@ def robustness(
         )
 
 
-def _images(classifier: Classifier, data: str | Path | Split, split: SplitName | None, limit: int | None) -> Split:
+def _images(classifier: Classifier, data: Data | Split, split: SplitName | None, limit: int | None) -> Split:
     require(isinstance(classifier, Classifier), "Diagnostics look at one model, as `capsulate.load(RUN)` gives it.")
     require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
-    whole = data if isinstance(data, Split) else load_split(data, classifier.preprocessing, classifier.classes, split)
+    whole = data if isinstance(data, Split) else classifier._load(data, classifier.preprocessing, split, {})
     return whole if limit is None else whole.at_most(limit)
 
 

@@ -47,12 +47,13 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         curves["Validation accuracy by epoch"] = line_chart([Line(accuracies)], "Epoch", "Validation accuracy")
     if losses := [(epoch.epoch, epoch.train_loss) for epoch in history]:
         curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
-    analysis, missing = None, None
+    analysis, missing, leaks = None, None, ""
     try:
         classifier = read_classifier(run)
         if data is None:
             require_in_place(recipe.data)
-        split = _shown_images(run, classifier, dataset or dataset_of(replace(recipe, data=data or recipe.data)))
+        loaded = dataset or dataset_of(replace(recipe, data=data or recipe.data))
+        split, leaks = _shown_images(run, classifier, loaded), loaded.leaks()
         with console.silenced():
             analysis = _analyse(classifier, split.at_most(_SCORED), (run.path / VALIDATION_FILE).exists())
     except CapsulateError as error:
@@ -72,6 +73,7 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         curves=curves,
         analysis=analysis,
         missing=missing,
+        leaks=leaks,
     )
 
 
@@ -81,13 +83,13 @@ def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
     same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
     if same and validation_text(dataset) == listed:
         return dataset.val or dataset.train
-    rows = list(csv.reader(io.StringIO(listed.decode("utf-8-sig", "replace"), newline="")))[1:]
-    require(rows, f"The classes or splits of {dataset.source} have changed since this run.")
-    return load_listed(dataset.source, classifier.preprocessing, classifier.classes, rows)
+    names = [row[0] for row in csv.reader(io.StringIO(listed.decode("utf-8-sig", "replace"), newline="")) if row][1:]
+    require(names, f"The classes or splits of {dataset.source} have changed since this run.")
+    return load_listed(replace(run.recipe, data=dataset.source), classifier.preprocessing, classifier.classes, names)
 
 
 def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str, Any]:
-    model, logits = classifier._model, classifier._infer(split.images).logits
+    model, logits = classifier._model, classifier._infer(split).logits
     evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()
@@ -121,7 +123,7 @@ def _mistakes(classifier: Classifier, split: Split, probabilities: Tensor) -> It
     sureness, predicted = probabilities.max(1)
     wrong = (predicted != split.labels).nonzero().flatten()
     for index in wrong[sureness[wrong].argsort(descending=True)][:_MISTAKES].tolist():
-        image = picture(classifier.preprocessing.to_input(split.images[index])[None, None])
+        image = picture(classifier.preprocessing.to_input(split[index])[None, None])
         truth, guess = (classifier.classes[int(labels[index])] for labels in (split.labels, predicted))
         yield Mistake(image, split.names[index], truth, guess, sureness[index].item())
 

@@ -11,6 +11,8 @@ from typing import Any
 
 from capsulate import console
 from capsulate.data import Dataset
+from capsulate.data.options import GIVEN
+from capsulate.data.readers.given import keep_given
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, read_json, write_atomically, write_json
 from capsulate.options import names_in
@@ -23,7 +25,7 @@ from capsulate.training.feeds import FeatureFeed, OneImageFeed
 from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
 from capsulate.training.recipe import Recipe
-from capsulate.training.run import METRICS_FILE, Run, require_unused
+from capsulate.training.run import DUPLICATES_FILE, METRICS_FILE, Run, require_unused
 from capsulate.training.state import Progress
 from capsulate.training.trainer import FROZEN_SHARE, Trainer
 from capsulate.validation import require
@@ -84,10 +86,13 @@ def run_sweep(
         raise CapsulateError(f"Cannot make {out}: {error.strerror}. Choose another --out.") from error
     with locked(out):
         write_json(out / SWEEP_FILE, description)
+        keep_given(dataset.source, out)
+        if leaks := dataset.leaks():
+            console.warn(f"{leaks} {DUPLICATES_FILE} in each run lists every pair.")
         if pending and base.backbone:  # here it has every core, and a progress bar
             plan, device = make_plan(base, start_of(base), dataset=dataset), choose_device(base)
             with training_on(device):
-                FeatureFeed(replace(plan, model=plan.model.to(device)), out)
+                FeatureFeed(replace(plan, model=plan.model.to(device)), out, Peers())
         estimate = f", in about {console.duration(seconds)}" if pending else ""
         console.notify(f"{len(runs)} runs in {out}: {len(pending)} to do{estimate}.")
         _finish(pending, jobs)
@@ -102,12 +107,12 @@ def run_sweep(
 def _describe(out: Path, base: Recipe, dataset: Dataset, threshold: float | None) -> dict[str, Any]:
     """What sweep.json will hold. Runs that join a sweep must be comparable with those already there."""
     shared = {key: value for key, value in base.given().items() if key not in ("iterations", *names_in("Machine"))}
-    settings = json.loads(json.dumps(shared | {"data": dataset.source}))
+    settings = json.loads(json.dumps(shared | {"data": GIVEN if dataset.name == GIVEN else dataset.source}))
     description = {"format": FORMAT, "settings": settings, "fingerprint": dataset.fingerprint(), "threshold": threshold}
     if (out / SWEEP_FILE).exists():
         before = Sweep(out).description
         # A sweep that is older than a setting ran as its default does.
-        stored = Recipe().given() | before["settings"]
+        stored = Recipe(as_is=True).given() | before["settings"]
         for key in sorted({*settings, *before["settings"]} - {"data"}):
             old, new = stored.get(key, "unset"), settings.get(key, "unset")
             require(old == new, f"{out} holds a sweep with {key} {old}, not {new}. Keep that, or choose another --out.")

@@ -7,12 +7,12 @@ from typing import Any
 
 from capsulate import console
 from capsulate.data.catalog import Catalog
+from capsulate.data.loading import training_catalog
 from capsulate.data.readers.named import NAMED
-from capsulate.data.readers.sources import locate, read_catalog
+from capsulate.data.readers.sources import locate
 from capsulate.data.sizing import USUAL_SIDE, choose_preprocessing, typical_side
 from capsulate.data.splitting import choose_parts
 from capsulate.errors import CapsulateError
-from capsulate.memory import machine_memory
 from capsulate.models import ON_A_BACKBONE, hub
 from capsulate.models.backbone import DEFAULT_BACKBONE, describe, suitable_side
 from capsulate.options import names_in
@@ -34,19 +34,16 @@ class _Survey:
     catalog: Catalog
     side: float
     training: int
-    images: int
 
     @classmethod
-    def of(cls, recipe: Recipe) -> "_Survey | None":
+    def of(cls, recipe: Recipe) -> "_Survey":
         with console.silenced():  # loading says it all again
             location = locate(recipe.data)
         with console.silenced(location not in NAMED):
-            catalog = read_catalog(location, recipe.group)
-        if "train" not in catalog.parts:
-            return None
+            catalog = training_catalog(location, recipe)
         with console.silenced():
             parts = choose_parts(catalog, recipe)
-        return cls(catalog, typical_side(catalog.parts["train"]), len(parts["train"]), sum(map(len, parts.values())))
+        return cls(catalog, typical_side(catalog.parts["train"]), len(parts["train"]))
 
 
 def fit_to_data(
@@ -73,7 +70,7 @@ def fit_to_data(
     if backbone not in ("auto", "none"):
         recipe = composed(hub.located(backbone), {})
         recipe.options()  # which refuses a mistake before any download
-        return _on_backbone(recipe, _Survey.of(recipe), fetch, chosen=False)
+        return _on_backbone(recipe, _Survey.of(recipe), fetch)
     recipe = composed("none", {})
     is_named = recipe.data in NAMED and not (backbone == "none" and recipe.size)
     if not open_choice or model not in ON_A_BACKBONE:
@@ -81,12 +78,11 @@ def fit_to_data(
     if is_named:
         is_large = NAMED[recipe.data].is_large and not (recipe.limit or recipe.per_class)
         return composed("none", _lean(asked | also_asked)) if is_large else recipe
-    if not (survey := _Survey.of(recipe)):
-        return recipe
+    survey = _Survey.of(recipe)
     lean = _lean(asked | also_asked) if survey.training >= _MANY_IMAGES and survey.side < _PHOTOGRAPH_SIDE else {}
     if backbone == "auto" and _suits_a_backbone(survey, recipe, asked | also_asked):
         try:
-            return _on_backbone(composed(DEFAULT_BACKBONE, {}), survey, fetch, chosen=True)
+            return _on_backbone(composed(DEFAULT_BACKBONE, {}), survey, fetch)
         except CapsulateError as error:
             console.warn(f"{error} Training from scratch instead, which is far less accurate.")
     if survey.catalog.usual and backbone == "auto":
@@ -118,14 +114,12 @@ def _suits_a_backbone(survey: _Survey, recipe: Recipe, asked: Settings) -> bool:
     )
 
 
-def _on_backbone(recipe: Recipe, survey: _Survey | None, fetch: bool, chosen: bool) -> Recipe:
+def _on_backbone(recipe: Recipe, survey: _Survey, fetch: bool) -> Recipe:
     name, description = recipe.backbone, describe(recipe.backbone)
-    if survey and not recipe.size:
+    if not recipe.size:
         recipe = replace(recipe, size=(suitable_side(description, survey.side),) * 2)
-    if survey and not (recipe.epochs or recipe.minutes):
+    if not (recipe.epochs or recipe.minutes):
         recipe = replace(recipe, epochs=epochs_to_see(25_000, survey.training, most=25))
-    if chosen and survey and recipe.size and 3 * math.prod(recipe.size) * survey.images > machine_memory() / 2:
-        raise CapsulateError(f"At a backbone's size, {survey.images:,} images would fill over half of the memory.")
     size, is_here = hub.download_size(name)
     if size:
         download = f"{size / 1e6:,.0f} MB, already here" if is_here else f"a download of {size / 1e6:,.0f} MB"

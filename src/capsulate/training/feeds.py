@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from weakref import WeakKeyDictionary
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -24,24 +25,28 @@ _ROWS_FOR_CENTRING, _VALUES_FOR_THE_PROBE = 256, 2**25
 
 
 class ImageFeed:
-    def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.plan, self.images = plan, plan.dataset.train.images.to(device)
+    def __init__(self, plan: Plan, device: torch.device, peers: Peers) -> None:
+        train = plan.dataset.train
+        self.plan, self.device, self.peers = plan, device, peers
+        # A GPU holds its own copy of images that are in memory, so that a step need not wait for them.
+        self.images = train if device.type == "cpu" or isinstance(train.held, np.memmap) else train.images.to(device)
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
-        """Of training images, augmented."""
-        return self.plan.recipe.augment(self.images[indices], self.plan.dataset.preprocessing, generator)
+        """This process's share of these training images, augmented."""
+        images, share = self.images[indices[self.peers.own]].to(self.device), (len(indices), self.peers.own)
+        return self.plan.recipe.augment(images, self.plan.dataset.preprocessing, generator, share)
 
-    def evidence(self, split: Split, peers: Peers) -> Evidence:
+    def evidence(self, split: Split) -> Evidence:
         """Of this process's share."""
-        model, preprocessing = self.plan.model, self.plan.dataset.preprocessing
-        return infer(model, peers.share(split.images), preprocessing, quick_program(model))
+        model, own = self.plan.model, split.taken(torch.arange(len(split))[self.peers.own])
+        return infer(model, own, self.plan.dataset.preprocessing, quick_program(model))
 
 
 class OneImageFeed(ImageFeed):
     """The features of one image, over and over, to time a head without its backbone."""
 
     def __init__(self, plan: Plan, device: torch.device) -> None:
-        self.features = plan.model.encode(plan.dataset.preprocessing.to_input(plan.dataset.train.images[:1]).to(device))
+        self.features = plan.model.encode(plan.dataset.preprocessing.to_input(plan.dataset.train[:1]).to(device))
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         return self.features.expand(len(indices), -1, -1)
@@ -50,8 +55,9 @@ class OneImageFeed(ImageFeed):
 class FeatureFeed:
     """With augmentation, each training image has a few fixed views beside itself, and a step draws one."""
 
-    def __init__(self, plan: Plan, folder: Path) -> None:
+    def __init__(self, plan: Plan, folder: Path, peers: Peers) -> None:
         assert isinstance(plan.model, LinearProbe)
+        self.peers = peers
         self.plan, self.model, self.device = plan, plan.model, plan.model.trunk.mean.device
         key = [self.model.options.backbone_description, self.model.input_shape, plan.recipe.precision]
         self.file = FeatureFile(folder, checksum({"key": key}, self.model.trunk.state_dict()), self.model.feature_shape)
@@ -66,10 +72,10 @@ class FeatureFeed:
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         views = torch.randint(len(self.views), indices.shape, generator=generator, device=indices.device)
-        return self.file[self.views[views.cpu(), indices.cpu()]].to(self.device)
+        return self.file[self.views[views.cpu(), indices.cpu()][self.peers.own]].to(self.device)
 
-    def evidence(self, split: Split, peers: Peers) -> Evidence:
-        rows = peers.share(self.rows[split] if split in self.rows else self._encoded(split))
+    def evidence(self, split: Split) -> Evidence:
+        rows = (self.rows[split] if split in self.rows else self._encoded(split))[self.peers.own]
         preprocessing = self.plan.dataset.preprocessing
         return Evidence.joined(
             [infer(self.model, self.file[each], preprocessing) for each in rows.split(_ROWS_AT_ONCE)]
@@ -91,7 +97,7 @@ class FeatureFeed:
         recipe, preprocessing = self.plan.recipe, self.plan.dataset.preprocessing
 
         def batches() -> Iterator[Tensor]:
-            for held in split.images.split(_IMAGES_AT_ONCE):
+            for held in split.batches(_IMAGES_AT_ONCE):
                 images = recipe.augment(held, preprocessing, generator) if generator else preprocessing.to_input(held)
                 yield images.mul_(255).round_().byte()
                 self.advance(len(held))

@@ -9,9 +9,11 @@ import torch
 
 from capsulate import console
 from capsulate.data import Dataset
+from capsulate.data.options import of_a_run
+from capsulate.data.readers.given import keep_given
 from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
-from capsulate.files import locked, write_atomically
+from capsulate.files import csv_text, locked, write_atomically
 from capsulate.options import names_in
 from capsulate.training.devices import backend_of, routing_backend, thread_count, training_on
 from capsulate.training.feature_file import discard_features
@@ -21,7 +23,15 @@ from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan, make_plan
 from capsulate.training.presets import recipe_text
 from capsulate.training.recipe import Recipe
-from capsulate.training.run import RECIPE_FILE, STATE_FILE, VALIDATION_FILE, Run, create_run, validation_text
+from capsulate.training.run import (
+    DUPLICATES_FILE,
+    RECIPE_FILE,
+    STATE_FILE,
+    VALIDATION_FILE,
+    Run,
+    create_run,
+    validation_text,
+)
 from capsulate.training.spelling import read_settings
 from capsulate.training.state import Progress, State
 from capsulate.training.trainer import Trainer
@@ -45,6 +55,9 @@ def start(plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None
         def fill(folder: Path) -> None:
             if dataset.val is not None:
                 write_atomically(folder / VALIDATION_FILE, validation_text(dataset))
+            if dataset.copies.sets:
+                write_atomically(folder / DUPLICATES_FILE, csv_text(dataset.copies.csv_rows()))
+            keep_given(dataset.source, shared or folder)
             state.write(folder / STATE_FILE)
             write_atomically(folder / RECIPE_FILE, recipe_text(plan.recipe))
 
@@ -89,6 +102,7 @@ def resume(
         )
         if plan.dataset.source != stored.data:
             moved = recipe_text(replace(stored, data=plan.dataset.source))
+            peers.from_leader(lambda: keep_given(plan.dataset.source, shared or folder))
             peers.from_leader(lambda: write_atomically(folder / RECIPE_FILE, moved))
         with backend_of(recipe), thread_count(state.progress.threads):
             trainer = Trainer(plan, peers)
@@ -103,7 +117,7 @@ def resume(
 def _require_unedited(folder: Path, recipe: Recipe, progress: Progress) -> None:
     """Only the place of the data and the machine may change under a run."""
     now, file = recipe.given(), folder / RECIPE_FILE
-    began = now if progress.recipe is None else Recipe.of(read_settings(progress.recipe)).given()
+    began = now if progress.recipe is None else Recipe.of(of_a_run(read_settings(progress.recipe), folder)).given()
     changes = [
         f"{key} was {began.get(key, 'unset')} and is {now.get(key, 'unset')}"
         for key in began | now
@@ -132,6 +146,8 @@ def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None) ->
     counts = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     console.notify(f"{dataset.name}: {counts}; {len(dataset.classes)} classes; input {shape}")
+    if leaks := dataset.leaks():
+        console.warn(f"{leaks} {folder / DUPLICATES_FILE} lists every pair.")
     name = " ".join(filter(None, [recipe.model, recipe.variant, ",".join(map(str, recipe.iterations or ()))]))
     routing = f", routing on {_BACKENDS[routing_backend(recipe, trainer.device)]}" if recipe.iterations else ""
     trained = sum(each.numel() for each in trainer.parameters.values())

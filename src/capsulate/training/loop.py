@@ -6,6 +6,7 @@ from pathlib import Path
 from threading import Event
 from typing import Any
 
+import numpy as np
 import torch
 
 from capsulate import console
@@ -164,11 +165,13 @@ class Loop:
 
     def _save_model(self) -> None:
         model, dataset, progress = self.trainer.model, self.dataset, self.progress
-        contents = Contents(model, dataset.classes, dataset.preprocessing, progress.temperature, self.familiarity)
+        contents = Contents(
+            model, dataset.classes, dataset.preprocessing, progress.temperature, self.familiarity, self.recipe.reading()
+        )
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = progress.chosen_epoch
 
-    def _judge_chosen_epoch(self) -> tuple[Evaluation | None, Evaluation | None]:
+    def _judge_chosen_epoch(self) -> dict[str, float]:
         """Fit its familiarity, and score it on the validation and test splits."""
         trainer, dataset = self.trainer, self.dataset
         trainer.model.load_state_dict(self.state.best)
@@ -178,22 +181,26 @@ class Loop:
         known = dataset.train.of_each_class(max(_IMAGES_TO_FIT_ON // len(dataset.classes), _LEAST_OF_A_CLASS))
         probabilities = (logits / self.progress.temperature).softmax(1)
         self.familiarity = Familiarity.fitted(trainer.evidence(known).features, known.labels, (probabilities, features))
-        held_out = Evaluation.of(logits.argmax(1), self.held_out.labels, dataset.classes)
-        test = None
-        if dataset.test:
-            test = Evaluation.of(trainer.evidence(dataset.test).logits.argmax(1), dataset.test.labels, dataset.classes)
-        _warn_of_collapse(held_out)
-        return held_out if dataset.val else None, test
+        _warn_of_collapse(Evaluation.of(logits.argmax(1), self.held_out.labels, dataset.classes))
+        figures = self._figures("val", logits) if dataset.val else {}
+        return figures | (self._figures("test", trainer.evidence(dataset.test).logits) if dataset.test else {})
+
+    def _figures(self, name: str, logits: torch.Tensor) -> dict[str, float]:
+        split, predicted = self.dataset.splits[name], logits.argmax(1)
+        evaluation = Evaluation.of(predicted, split.labels, self.dataset.classes)
+        figures = {f"{name}_accuracy": evaluation.accuracy, f"{name}_balanced_accuracy": evaluation.balanced_accuracy}
+        unseen = torch.from_numpy(~np.isin(split.rows, self.dataset.copies.leaked(name)))
+        if unseen.any() and not unseen.all():
+            figures[f"{name}_accuracy_without_duplicates"] = (predicted == split.labels)[unseen].double().mean().item()
+        return figures
 
     def _final_metrics(self, stopped: str) -> dict[str, Any]:
         progress, trainer = self.progress, self.trainer
-        validation, test = self._judge_chosen_epoch() if self.state.best else (None, None)
         return {
             "format": METRICS_FORMAT,
-            "val_accuracy": validation and validation.accuracy,
-            "val_balanced_accuracy": validation and validation.balanced_accuracy,
-            "test_accuracy": test and test.accuracy,
-            "test_balanced_accuracy": test and test.balanced_accuracy,
+            **dict.fromkeys(["val_accuracy", "val_balanced_accuracy", "test_accuracy", "test_balanced_accuracy"]),
+            **(self._judge_chosen_epoch() if self.state.best else {}),
+            "duplicates": {name: len(self.dataset.copies.leaked(name)) for name in ("val", "test")},
             "parameters": trainer.model.parameter_count(),
             "epochs": len(progress.history),
             "chosen_epoch": progress.chosen_epoch or None,

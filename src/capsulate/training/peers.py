@@ -55,14 +55,15 @@ class Peers:
         """Only a machine that lost a worker counts the restart."""
         return bool(self.total(torch.tensor(restarts())))
 
-    def share(self, tensor: Tensor) -> Tensor:
+    @property
+    def own(self) -> slice:
         """This process's rows. Each row goes to exactly one process, and none is padded."""
-        return tensor[self.rank :: self.size]
+        return slice(self.rank, None, self.size)
 
     def gather(self, rows: Tensor, count: int) -> Tensor:
-        """Undo `share`."""
+        """All rows, from each process's own."""
         whole = rows.new_zeros(count, *rows.shape[1:])
-        whole[self.rank :: self.size] = rows
+        whole[self.own] = rows
         return self.total(whole)
 
     def synchronized(self, module: nn.Module, idle_parameters: bool) -> nn.Module:

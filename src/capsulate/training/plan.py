@@ -76,7 +76,7 @@ def dataset_of(recipe: Recipe, *, to_train: bool = False) -> Dataset:
     def admit(preprocessing: Preprocessing, train: Part) -> None:
         # The trainer checks again, so data that is read in a moment is spared building the model twice.
         if to_train and preprocessing.height * preprocessing.width > _PIXELS_WORTH_A_CHECK:
-            model = _build(recipe, preprocessing, max(2, len(set(train.labels)))).to(choose_device(recipe))
+            model = _build(recipe, preprocessing, max(2, len(train.class_counts()))).to(choose_device(recipe))
             with backend_of(recipe):
                 require_room_for_step(
                     model, math.ceil(min(_batch_size(recipe, len(train)), len(train)) / process_count())
@@ -108,7 +108,7 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
         dataset.val is not None or not (recipe.plateau or recipe.patience),
         "plateau and patience watch validation accuracy, and there is no validation split. Set them to 0.",
     )
-    preprocessing, images = dataset.preprocessing, dataset.train.images
+    preprocessing, images = dataset.preprocessing, dataset.train
     model = _build(recipe, preprocessing, len(dataset.classes))
     sampled = min(_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // images[0].numel() + 1)
     model.standardize.fit(preprocessing.to_input(images[:: len(images) // sampled + 1]))

@@ -7,6 +7,7 @@ from typing import Any
 
 import tomli_w
 
+from capsulate.data.options import GIVEN, of_a_run
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.models import ON_A_BACKBONE, model_type, option_names
@@ -36,7 +37,7 @@ def read_recipe(name_or_file: str | Path) -> Settings:
         raise unknown("recipe", str(name_or_file), shipped_recipes())
     require(path.stat().st_size <= _LARGEST_FILE, f"{path} is over 1 MB, which no recipe is. Give a TOML file.")
     try:
-        return read_settings(tomllib.loads(path.read_text(encoding="utf-8-sig")))
+        return of_a_run(read_settings(tomllib.loads(path.read_text(encoding="utf-8-sig"))), path.parent)
     except UnicodeDecodeError as error:
         raise CapsulateError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except (tomllib.TOMLDecodeError, RecursionError) as error:
@@ -46,7 +47,7 @@ def read_recipe(name_or_file: str | Path) -> Settings:
 
 
 def recipe_text(recipe: Recipe) -> str:
-    return tomli_w.dumps(recipe.given())
+    return tomli_w.dumps(recipe.given() | ({"data": GIVEN} if Path(recipe.data).name == GIVEN else {}))
 
 
 def require_storable(recipe: Recipe) -> None:

@@ -21,6 +21,7 @@ from capsulate.validation import require
 
 STATE_FILE = "state.safetensors"
 HISTORY_FILE, METRICS_FILE, VALIDATION_FILE = "history.csv", "metrics.json", "validation.csv"
+DUPLICATES_FILE = "duplicates.csv"
 _SPARE_HISTORY_FILE = "history-latest.csv"
 METRICS_FORMAT = 1
 RUNS = Path("runs")

@@ -56,7 +56,8 @@ class Trainer:
 
         self.labels = train.labels.to(self.device)
         # Only a frozen backbone's features are needed on the device, and `prepare` brings those.
-        self.images = ImageFeed(plan, torch.device("cpu") if recipe.backbone and not recipe.finetune else self.device)
+        is_frozen = recipe.backbone and not recipe.finetune
+        self.images = ImageFeed(plan, torch.device("cpu") if is_frozen else self.device, peers)
         self.feed: ImageFeed | FeatureFeed = self.images
         self.generator = torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
@@ -83,7 +84,7 @@ class Trainer:
     def prepare(self, progress: Progress, folder: Path) -> None:
         """Run a pretrained backbone over the data, keep its features under `folder`, and solve its probe."""
         if self.plan.recipe.backbone and not (progress.solved and self._tunes(progress)):
-            self.feed = features = FeatureFeed(self.plan, folder)
+            self.feed = features = FeatureFeed(self.plan, folder, self.peers)
             if not progress.solved:
                 features.solve_probe()
                 progress.solved = True
@@ -125,8 +126,7 @@ class Trainer:
     def _differentiate(self, batch: Tensor, step: int) -> Tensor:
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
         seed_generators(self.device, self._seed(_DROPOUT, step, self.peers.rank))
-        images = self.feed.batch(batch, self.generator)
-        images, labels = self.peers.share(images).contiguous(), self.peers.share(self.labels[batch]).contiguous()
+        images, labels = self.feed.batch(batch, self.generator).contiguous(), self.labels[batch[self.peers.own]]
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         with autocast(self.plan.recipe, self.device):
@@ -138,7 +138,7 @@ class Trainer:
     def evidence(self, split: Split) -> Evidence:
         """Each image is scored by one process."""
         self.peers.adopt(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
-        return Evidence(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split, self.peers)))
+        return Evidence(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split)))
 
     def is_finite(self) -> bool:
         tensors = [*self.parameters.values(), *self.model.buffers(), *self._moments().values()]

@@ -1,15 +1,16 @@
-"""Reading an .npz file of images and labels."""
+"""Reading images and labels from an .npz file, or from a folder of .npy files, which stay on disk."""
 
 import re
 import zipfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.catalog import Catalog, Part, SplitName, class_name, split_named
-from capsulate.data.paths import natural_key
+from capsulate.data.catalog import Catalog, Label, Part, SplitName, class_name, classes_of, split_named
+from capsulate.data.paths import files_in
 from capsulate.data.pixels import UnreadableImageError, channels_last
 from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory
@@ -47,8 +48,8 @@ def read_arrays(file: Path) -> Catalog:
             parts[split] = Part.from_array(split, images, labels)
     if not parts:
         raise CapsulateError(f"The arrays in {file} are empty. {_REMEDY}")
-    found = set(parts["train"].labels if "train" in parts else ())
-    return Catalog(parts, classes + sorted(found - set(classes), key=natural_key))
+    found = classes_of(parts["train"].labels if "train" in parts else ())
+    return Catalog(parts, list(dict.fromkeys(classes + found)))
 
 
 def _meaning(key: str) -> tuple[SplitName, str] | None:
@@ -61,33 +62,45 @@ def _meaning(key: str) -> tuple[SplitName, str] | None:
     return None
 
 
+def _is_used(key: str) -> bool:
+    return bool(_meaning(key)) or key.lower() in _CLASS_KEYS
+
+
 def _load(file: Path) -> dict[str, NDArray[Any]]:
     """Every array by its name, with an empty one for those that play no role."""
     arrays = {}
     try:
+        if file.is_dir():
+            return {
+                each.stem: np.load(each, "r") if _is_used(each.stem) else np.empty(0)
+                for each in files_in(file, (".npy",))
+            }
         with zipfile.ZipFile(file) as archive:
             size = sum(member.file_size for member in archive.infolist())
-            require_memory(size, f"The arrays in {file}", "Save fewer or smaller images, as uint8.")
+            require_memory(size, f"The arrays in {file}", "Save each as an .npy file, and give their folder.")
             for member in archive.namelist():
                 key = member.removesuffix(".npy")
                 with archive.open(member) as stream:
-                    used = _meaning(key) or key.lower() in _CLASS_KEYS
-                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False) if used else np.empty(0)
+                    arrays[key] = np.lib.format.read_array(stream, allow_pickle=False) if _is_used(key) else np.empty(0)
     except CapsulateError:
         raise
     # A damaged file fails in zipfile, zlib or numpy's parser, each with errors of its own.
     except Exception as error:
-        cause = "it holds Python objects, which could run code" if "pickle" in str(error) else error
+        cause = "it holds Python objects, which could run code" if re.search("pickle|objects", str(error)) else error
         raise CapsulateError(f"Cannot read {file}: {cause}. Use plain arrays of numbers or text. {_REMEDY}") from error
     return arrays
 
 
-def _labels(values: NDArray[Any], classes: list[str], where: str) -> list[str]:
+def _labels(values: NDArray[Any], classes: list[str], where: str) -> Sequence[Label]:
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     numeric = values.dtype.kind in "buif"
-    if numeric and values.ndim == 2 and np.isin(values, (0, 1)).all() and (values.sum(1) == 1).all():
-        values = values.argmax(1)
+    if numeric and values.ndim == 2 and np.isin(values, (0, 1)).all():
+        names = classes or [str(number) for number in range(values.shape[1])]
+        if len(names) < values.shape[1]:
+            raise CapsulateError(f"{where} has {values.shape[1]} columns, but the file names {len(names)} classes.")
+        rows = [tuple(names[number] for number in np.flatnonzero(row)) for row in values]
+        return [row[0] for row in rows] if (values.sum(1) == 1).all() else rows
     whole = numeric and np.isfinite(values).all() and (values % 1 == 0).all()
     if values.ndim != 1 or not (whole or values.dtype.kind in "SU"):
         raise CapsulateError(f"{where} must give each image one class: a whole number, a name or a one-hot row.")

@@ -8,7 +8,7 @@ from pathlib import Path
 
 from capsulate.data.catalog import Catalog
 from capsulate.data.readers.download import Download, provide
-from capsulate.data.readers.folders import read_folder
+from capsulate.data.readers.folders import read_class_folders
 from capsulate.data.readers.published import (
     CIFAR_FILES,
     CIFAR_FOLDER,
@@ -37,7 +37,7 @@ def _idx_downloads(address: str, *checksums: str) -> tuple[Download, ...]:
 
 
 def _read_belgium(folder: Path) -> Catalog:
-    return with_conventions(read_folder(folder))
+    return with_conventions(read_class_folders(folder))
 
 
 def _read_yale(folder: Path) -> Catalog:
@@ -46,7 +46,7 @@ def _read_yale(folder: Path) -> Catalog:
             "yale-b has no dependable address to download from. Get the cropped images of the Extended Yale Face "
             f"Database B, and put their folder CroppedYale in {folder} (CAPSULATE_DATA chooses the folder above it)."
         )
-    return with_conventions(read_folder(folder))
+    return with_conventions(read_class_folders(folder))
 
 
 NAMED = {

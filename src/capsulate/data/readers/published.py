@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.catalog import Catalog, Part, SplitName
+from capsulate.data.catalog import Catalog, Label, Part, SplitName
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.errors import CapsulateError
 
@@ -78,7 +78,7 @@ def _yale(catalog: Catalog) -> Catalog:
     """Every fifth face of a subject is for testing. Ambient files show the room's light and no face."""
     whole = catalog.parts["train"]
     indices: dict[SplitName, list[int]] = {"train": [], "test": []}
-    faces: Counter[str] = Counter()
+    faces: Counter[Label] = Counter()
     for index in sorted(range(len(whole)), key=whole.names.__getitem__):
         if not whole.names[index].endswith("_Ambient.pgm"):
             faces[whole.labels[index]] += 1

@@ -6,13 +6,18 @@ from pathlib import Path
 
 from capsulate import console
 from capsulate.data.catalog import Catalog
+from capsulate.data.options import Reading, UnfitOptionError
+from capsulate.data.paths import files_in, images_under
 from capsulate.data.readers.arrays import read_arrays
+from capsulate.data.readers.delimited import TABLE_SUFFIXES
 from capsulate.data.readers.folders import read_folder
+from capsulate.data.readers.labels import with_settled_labels
 from capsulate.data.readers.named import NAMED, read_named
 from capsulate.data.readers.published import with_conventions
 from capsulate.data.readers.table import read_table
 from capsulate.errors import CapsulateError
 
+_ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"
 _KINDS = f"Give a folder with a folder per class, a .csv or .npz file, or one of {', '.join(NAMED)}."
 
 
@@ -43,20 +48,38 @@ def short_name(location: str) -> str:
     return re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name)[:40].strip("-") or "data"
 
 
-def read_catalog(location: str, group: str | None = None) -> Catalog:
-    path = Path(location)
+def read_catalog(location: str, reading: Reading) -> Catalog:
     try:
-        if location in NAMED:
-            return read_named(location)
-        if path.is_dir():
-            named = NAMED.get(path.name)
-            if named and named.downloads and all(download.is_in(path) for download in named.downloads):
-                return named.read(path)
-            return with_conventions(read_folder(path))
-        if path.suffix.lower() in (".csv", ".tsv", ".txt"):
-            return read_table(path, group)
-        if path.suffix.lower() == ".npz":
-            return read_arrays(path)
+        catalog = read_named(location) if location in NAMED else _read_path(Path(location), reading)
     except OSError as error:
-        raise CapsulateError(f"Cannot read {error.filename or path}: {error.strerror}. Make it readable.") from error
+        raise CapsulateError(
+            f"Cannot read {error.filename or location}: {error.strerror}. Make it readable."
+        ) from error
+    if not catalog.has_table and (unused := reading.named_columns):
+        flag = f"--{unused[0].replace('_', '-')}"
+        raise UnfitOptionError(f"{flag} names a column, and {location} has no table. Leave it out.", unused[0])
+    return with_settled_labels(catalog, reading)
+
+
+def _read_path(path: Path, reading: Reading) -> Catalog:
+    if path.is_dir():
+        named = NAMED.get(path.name)
+        if named and named.downloads and all(download.is_in(path) for download in named.downloads):
+            return named.read(path)
+        if not any(images_under(path)):
+            if files_in(path, (".npy",)):
+                return read_arrays(path)
+            if archives := files_in(path, _ARCHIVES):
+                raise _packed(archives[0])
+        return with_conventions(read_folder(path, reading))
+    if path.suffix.lower() in TABLE_SUFFIXES:
+        return read_table(path, reading)
+    if path.suffix.lower() == ".npz":
+        return read_arrays(path)
+    if path.suffix.lower() in _ARCHIVES:
+        raise _packed(path)
     raise CapsulateError(f"{path} is of a kind that cannot be read as a dataset. {_KINDS}")
+
+
+def _packed(path: Path) -> CapsulateError:
+    return CapsulateError(f"{path} is an archive. Unpack it, and give the folder or file that it holds.")

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from capsulate.data import Split, decode_images, find_images, load_dataset
-from capsulate.data.options import DataOptions
+from capsulate.data.options import DataOptions, of_a_run
 from capsulate.data.paths import list_folder
 from capsulate.data.readers.sources import require_in_place
 from capsulate.files import Place
@@ -37,7 +37,7 @@ def examples_for(classifier: Classifier, data: Place | None) -> Examples:
         require(len(images), f"{data} holds no readable image to calibrate on.")
         return Examples(images, None, "")
     else:
-        options = DataOptions(data=str(data), limit=_CALIBRATED)
+        options = DataOptions(data=str(data), limit=_CALIBRATED, multi_label="multi_label" in classifier._remembered)
     dataset = load_dataset(options.data, replace(options, **preprocessing.as_options()))
     require(dataset.preprocessing == preprocessing, f"{options.data} has other channels than the model.")
     scored, images = (dataset.val or dataset.train).at_most(_SCORED), dataset.train.at_most(_CALIBRATED).images
@@ -55,6 +55,7 @@ def _of_the_run(source: Path | None) -> DataOptions:
     except (OSError, ValueError):
         settings = {}
     require("data" in settings, "--int8 calibrates on images, and this model has no run to name them. Give --data.")
+    settings = of_a_run(settings, folder or Path())
     options = DataOptions(**{each.name: settings[each.name] for each in fields(DataOptions) if each.name in settings})
     require_in_place(options.data)
     return options

@@ -1,0 +1,109 @@
+"""Decoded images on disk, for data that would crowd memory. A file is its pixels, then JSON on the unreadable ones."""
+
+import json
+import math
+import os
+import shutil
+import tempfile
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import IO, NamedTuple
+
+import numpy as np
+from filelock import FileLock
+from numpy.typing import NDArray
+
+from capsulate.errors import CapsulateError
+
+Shape = tuple[int, ...]
+
+_REMEDY = "Make room, name another folder in CAPSULATE_CACHE, or use a smaller --size, --color grey or --limit."
+
+
+class Held(NamedTuple):
+    images: NDArray[np.uint8]  # [M, *held_shape]
+    reasons: dict[int, str]  # for those that could not be read
+
+
+@contextmanager
+def cache_folder() -> Iterator[Path]:
+    """It exists, and a failure to write there gets a message."""
+    import pooch
+
+    folder = Path(os.environ.get("CAPSULATE_CACHE") or pooch.os_cache("capsulate") / "decoded").expanduser().absolute()
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        yield folder
+    except OSError as error:
+        raise CapsulateError(f"Cannot keep the images in {folder}: {error.strerror}. {_REMEDY}") from error
+
+
+def require_disk(folder: Path, shape: Shape) -> None:
+    if (needed := math.prod(shape)) > (free := shutil.disk_usage(folder).free):
+        raise CapsulateError(
+            f"{shape[0]:,} images of {'×'.join(map(str, shape[1:]))} would need about {needed / 1e9:,.1f} GB of disk "
+            f"space, and {folder} has {free / 1e9:,.1f} GB. {_REMEDY}"
+        )
+
+
+def mapped_once(shape: Shape, pieces: Iterable[Held]) -> Held:
+    """In a file that goes with the process."""
+    with cache_folder() as folder, tempfile.TemporaryFile(dir=folder) as file:
+        require_disk(folder, shape)
+        _write(file, pieces)
+        return _mapped(file, shape)
+
+
+class Shelf:
+    """The files of one source, of which only those of its present `version` are of use."""
+
+    def __init__(self, folder: Path, source: str, version: str) -> None:
+        self.folder, self.source, self.version = folder, source, version
+        self.lock = FileLock(folder / f"{source}.lock")
+
+    def path(self, kind: str) -> Path:
+        return self.folder / f"{self.source}-{self.version}-{kind}.images"
+
+    def find(self, kind: str, shape: Shape) -> Held | None:
+        with suppress(FileNotFoundError, ValueError), self.path(kind).open("rb") as file:
+            return _mapped(file, shape)
+        return None
+
+    def make(self, kind: str, shape: Shape, pieces: Iterable[Held]) -> Held:
+        """It gets its name only when it is whole."""
+        for old in self.folder.glob(f"{self.source}-*"):
+            if not (old.name.startswith(f"{self.source}-{self.version}-") and old.suffix == ".images"):
+                discard(old)
+        require_disk(self.folder, shape)
+        partial = self.path(kind).with_suffix(".partial")
+        try:
+            with partial.open("wb") as file:
+                _write(file, pieces)
+                os.fsync(file.fileno())
+            partial.replace(self.path(kind))
+        finally:
+            discard(partial)
+        with self.path(kind).open("rb") as file:
+            return _mapped(file, shape)
+
+
+def discard(path: Path) -> None:
+    with suppress(OSError):  # Windows keeps a file that is still mapped
+        path.unlink()
+
+
+def _write(file: IO[bytes], pieces: Iterable[Held]) -> None:
+    """Not through a map, where a full disk would be a signal and no error."""
+    reasons: dict[int, str] = {}
+    for piece in pieces:
+        file.write(np.ascontiguousarray(piece.images).data)
+        reasons |= piece.reasons
+    file.write(json.dumps(list(reasons.items())).encode())
+    file.flush()
+
+
+def _mapped(file: IO[bytes], shape: Shape) -> Held:
+    file.seek(math.prod(shape))
+    reasons = dict(json.load(file))
+    return Held(np.memmap(file, np.uint8, "r", shape=shape), reasons)

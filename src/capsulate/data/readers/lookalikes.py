@@ -1,0 +1,70 @@
+"""What looks like data in a folder and is none: masks, and the folder over again inside itself."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+import numpy as np
+
+from capsulate.data.dataset import Skipped
+from capsulate.data.decoding import quiet_pillow
+from capsulate.data.paths import images_under, list_folder
+from capsulate.data.pixels import UnreadableImageError, opened
+
+_MASK = r"(?:masks?|seg(?:s|ments?|mentations?)?|gt|ground[-_ ]?truths?|annotations?|labels?|trimaps?)"
+_MASK_NAME = re.compile(rf"(?:.*[-_ .])?{_MASK}(?:[-_ .].*)?", re.IGNORECASE)
+_MASK_AFFIX = re.compile(rf"^{_MASK}[-_ .]|[-_ .]{_MASK}(?:[-_ ]?\d+)?$", re.IGNORECASE)
+_ANYWAY = "; --as-is reads them"
+_PROBED, _MOST_FOLDERS_PROBED = 3, 4
+
+
+def is_mask_name(name: str) -> bool:
+    return bool(_MASK_NAME.fullmatch(name))
+
+
+def true_classes(folders: list[Path]) -> tuple[list[Path], list[Skipped]]:
+    """Without a folder that holds the others again, and without one of masks for them."""
+    names, skipped = {folder.name.casefold() for folder in folders}, {}
+    for folder in folders:
+        inner = {each.name.casefold() for each in list_folder(folder)[0]} - {folder.name.casefold()}
+        if len(inner & names) > 1 and 2 * len(inner & names) > len(inner):
+            skipped[folder] = f"it holds the class folders again, like a copy of its parent{_ANYWAY}"
+        elif is_mask_name(folder.name) and len(folders) > 1 and _are_drawn(list(images_under(folder))):
+            others = (list(images_under(each)) for each in folders if not is_mask_name(each.name))
+            if any(files and not _are_drawn(files) for files in others):
+                skipped[folder] = f"it holds masks{_ANYWAY}"
+    kept = [folder for folder in folders if folder not in skipped]
+    return kept, [Skipped(str(folder), reason) for folder, reason in skipped.items()]
+
+
+def without_masks(folder: Path, images: list[Path]) -> tuple[list[Path], list[Skipped]]:
+    """Of one class: masks lie in a folder of their own, or beside the image whose name they extend."""
+    by_place: dict[tuple[str, ...], list[Path]] = defaultdict(list)
+    for image in images:
+        by_place[image.parts[len(folder.parts) : -1]].append(image)
+    masked = {place for place in by_place if any(map(is_mask_name, place))}
+    if 1 < len(by_place) <= _MOST_FOLDERS_PROBED:  # under any other name, they repeat the names of real pictures
+        drawn = {place for place, files in by_place.items() if _are_drawn(files)}
+        stems = {file.stem for place in by_place.keys() - drawn for file in by_place[place]}
+        masked |= {place for place in drawn if stems.issuperset(file.stem for file in by_place[place])}
+    masked = masked if len(masked) < len(by_place) else set()
+    skipped = [Skipped(str(folder.joinpath(*place)), f"it holds masks{_ANYWAY}") for place in sorted(masked)]
+    kept = [image for image in images if image.parts[len(folder.parts) : -1] not in masked] if masked else images
+    bare = {image: _MASK_AFFIX.sub("", image.stem) for image in kept if _MASK_AFFIX.search(image.stem)}
+    stems = {image.stem for image in kept if image not in bare} if bare else set()
+    if beside := [image for image, stem in bare.items() if stem in stems]:
+        skipped.append(Skipped(str(folder / "*"), f"{len(beside)} files such as {beside[0].name} are masks{_ANYWAY}"))
+        kept = [image for image in kept if bare.get(image) not in stems]
+    return kept, skipped
+
+
+def _are_drawn(files: Sequence[Path]) -> bool:
+    """Whether a few of them are nearly all of a few levels, as no photograph or scan is."""
+    shares = []
+    for file in files[:: len(files) // _PROBED + 1]:
+        with quiet_pillow(), suppress(UnreadableImageError), opened(file) as image:
+            counts = np.sort(image.convert("L").histogram())
+            shares.append(counts[-4:].sum() / counts.sum())
+    return min(shares, default=0) > 0.9

@@ -1,0 +1,82 @@
+"""Data that is larger than its share of memory."""
+
+import errno
+import shutil
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from layouts import class_folders, image
+from toys import QUICK, patterns, weights_of
+
+import capsulate
+from capsulate import CapsulateError
+from capsulate.data import DataOptions, cache, holding, load_dataset
+
+
+@pytest.fixture
+def shelf(tmp_path, monkeypatch):
+    monkeypatch.setenv("CAPSULATE_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setattr(holding, "_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(holding, "_BYTES_AT_ONCE", 20_000)
+    return lambda: sorted(path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock")
+
+
+def forbid_decoding(monkeypatch):
+    monkeypatch.setattr(holding, "decode_into", lambda *_: pytest.fail("It decodes."))
+
+
+@pytest.mark.parametrize("kind", ["files", "arrays"])
+def test_training_gives_the_same_bits_as_from_memory(photos, request, kind):
+    data, settings = photos if kind == "files" else patterns(3, 20), QUICK | {"report": False, "rotate": 5}
+    from_memory = capsulate.train(data, **settings)
+    shelf = request.getfixturevalue("shelf")
+    assert weights_of(capsulate.train(data, **settings)) == weights_of(from_memory)
+    assert [path.stat().st_size // (87 * 22 * 22) for path in shelf()] == [1] * (kind == "files")
+
+
+def test_files_are_decoded_once_for_any_seed_and_as_a_resumed_run_reads_them(photos, shelf, monkeypatch):
+    first = load_dataset(photos, DataOptions())
+    assert isinstance(first.train.held, np.memmap)
+    forbid_decoding(monkeypatch)
+    assert load_dataset(photos, DataOptions(**first.preprocessing.as_options())).fingerprint() == first.fingerprint()
+    assert load_dataset(photos, DataOptions(seed=1)).fingerprint() != first.fingerprint()
+
+
+def test_a_changed_file_renews_the_cache_and_an_unreadable_one_is_still_named(root, shelf, monkeypatch):
+    (class_folders(root, 5) / "moss/1.png").write_bytes(b"broken")
+    before, files = load_dataset(root, DataOptions()), shelf()
+    image(root / "fern/0.png", 2)
+    after = load_dataset(root, DataOptions())
+    assert after.fingerprint() != before.fingerprint()
+    assert len(shelf()) == len(files) == 1
+    forbid_decoding(monkeypatch)
+    assert [name for name, _ in load_dataset(root, DataOptions()).skipped] == [str(root / "moss/1.png")]
+
+
+@pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
+def test_a_stop_or_a_full_disk_leaves_no_file(root, shelf, monkeypatch, fault):
+    def write(file, pieces):
+        file.write(next(pieces).images.data)
+        raise fault
+
+    monkeypatch.setattr(cache, "_write", write)
+    with pytest.raises((CapsulateError, KeyboardInterrupt), match=r"No space left.*CAPSULATE_CACHE|^$"):
+        load_dataset(class_folders(root, 5), DataOptions())
+    assert not shelf()
+
+
+def test_what_a_kill_or_damage_leaves_is_replaced(root, shelf):
+    expected = load_dataset(class_folders(root, 5), DataOptions()).fingerprint()
+    [file] = shelf()
+    file.with_suffix(".partial").write_bytes(half := file.read_bytes()[:9000])
+    file.write_bytes(half)
+    assert load_dataset(root, DataOptions()).fingerprint() == expected
+    assert shelf() == [file]
+
+
+def test_too_little_disk_is_refused_before_decoding(root, shelf, monkeypatch):
+    monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e8))
+    forbid_decoding(monkeypatch)
+    with pytest.raises(CapsulateError, match=r"0\.8 GB of disk space.*--size"):
+        load_dataset(class_folders(root, 5), DataOptions(size=(4096, 4096)))
