@@ -59,9 +59,9 @@ def test_a_stopped_run_notices_an_edit(stored, key, value):
 def test_a_sweep_of_format_1_goes_on_with_the_defaults_of_its_time(photos):
     Path("empty.toml").touch()
     settings = {"out": "study", "types": (2, 3, 3), "epochs": 1, "controls": False, "report": False}
-    file = capsulate.sweep(photos, recipe="empty.toml", seeds=1, **settings).path / "sweep.json"
+    file = capsulate.sweep(photos, recipe="empty.toml", as_is=True, seeds=1, **settings).path / "sweep.json"
     description = json.loads(file.read_text())
-    old = {key: value for key, value in description["settings"].items() if key not in ("inset", "finetune")}
+    old = {key: value for key, value in description["settings"].items() if key not in ("inset", "finetune", "as_is")}
     file.write_text(json.dumps(description | {"format": 1, "settings": old}))
     for seeds in 2, 3:
         assert [run.recipe.inset for run in capsulate.sweep(photos, seeds=seeds, **settings).runs] == [0] * seeds

@@ -11,8 +11,14 @@ if TYPE_CHECKING:
     from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble, Evaluation as Evaluation
     from capsulate.inference.opening import load as load
     from capsulate.inference.predictor import Prediction as Prediction
-    from capsulate.models import Model as Model, create_model as create_model
+    from capsulate.models import (
+        Model as Model,
+        Options as Options,
+        create_model as create_model,
+        register_model as register_model,
+    )
     from capsulate.ops import use_backend as use_backend
+    from capsulate.options import option as option
     from capsulate.study.diagnostics import inspect_routing as inspect_routing, robustness as robustness
     from capsulate.study.sweep import Sweep as Sweep
     from capsulate.training.run import Run as Run
@@ -21,7 +27,8 @@ _HOMES = {
     "api": ("resume", "sweep", "train"),
     "inference": ("Classifier", "Ensemble", "Evaluation", "Prediction"),
     "inference.opening": ("load",),
-    "models": ("Model", "create_model"),
+    "models": ("Model", "Options", "create_model", "register_model"),
+    "options": ("option",),
     "ops": ("use_backend",),
     "study.diagnostics": ("inspect_routing", "robustness"),
     "study.sweep": ("Sweep",),

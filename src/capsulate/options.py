@@ -1,7 +1,8 @@
 """Declaring an option once. The declaration gives its flag, recipe key, keyword, help and check."""
 
 from dataclasses import Field, dataclass, field, fields
-from typing import Any, Literal, NamedTuple, get_type_hints
+from types import NoneType, UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin, get_type_hints
 
 from capsulate.validation import conform_fields, require, require_between
 
@@ -11,6 +12,7 @@ Section = Literal["Data", "Augmentation", "Model", "Architecture", "Training", "
 class Declaration(NamedTuple):
     annotation: Any
     section: Section
+    help: str
     within: tuple[float, float] | None
     fraction: bool
 
@@ -32,7 +34,7 @@ def option(
         within: The least and the most that it, or each of its items, may be.
         fraction: Whether it runs from 0 to below 1.
     """
-    metadata = {"declared": (section, within, fraction)}
+    metadata = {"declared": (section, help, within, fraction)}
     if isinstance(default, dict):
         return field(default_factory=default.copy, metadata=metadata)
     return field(default=default, metadata=metadata)
@@ -45,7 +47,7 @@ class Settings:
     def __init_subclass__(cls) -> None:
         for name, value in vars(cls).items():
             if isinstance(value, Field) and "declared" in value.metadata:
-                DECLARED[name] = Declaration(get_type_hints(cls)[name], *value.metadata["declared"])
+                DECLARED.setdefault(name, Declaration(get_type_hints(cls)[name], *value.metadata["declared"]))
 
     def __post_init__(self) -> None:
         conform_fields(self)
@@ -55,6 +57,22 @@ class Settings:
             if DECLARED[name].fraction:
                 value = getattr(self, name)
                 require(0 <= value < 1, f"{name} must be a fraction from 0 to below 1, such as 0.1, not {value}.")
+
+
+def declare(owner: type, name: str) -> None:
+    """Make a plain field of a user's model an option, unless there is one of that name whose values it can take."""
+    annotation = get_type_hints(owner)[name]
+    known = DECLARED.setdefault(name, Declaration(annotation, "Architecture", "Of a registered model", None, False))
+    require(
+        known.section == "Architecture" and _kinds(known.annotation) == _kinds(annotation),
+        f"There is already an option {name}, which means something else. Give yours another name.",
+    )
+
+
+def _kinds(annotation: Any) -> set[Any]:
+    if get_origin(annotation) in (Union, UnionType):
+        return set().union(*map(_kinds, get_args(annotation))) - {NoneType}
+    return {str if get_origin(annotation) is Literal else get_origin(annotation) or annotation}
 
 
 def names_in(section: Section | None) -> list[str]:

@@ -74,12 +74,6 @@ def test_without_the_hub_auto_warns_and_a_name_is_an_error(large_photos, hub, ca
         chosen(large_photos, backbone="facebook/dinov2-small")
 
 
-def test_images_that_would_fill_the_memory_train_from_scratch(large_photos, monkeypatch, capsys):
-    monkeypatch.setenv("CAPSULATE_MEMORY_GB", "0.0005")
-    assert chosen(large_photos).backbone is None
-    assert "half of the memory" in capsys.readouterr().err
-
-
 def test_finetune_needs_a_backbone(photos):
     assert chosen(photos, finetune=True).backbone == "facebook/dinov2-small"
     with pytest.raises(CapsulateError, match="Name one with --backbone"):

@@ -42,8 +42,12 @@ def why_not_lowered(model: Model) -> str:
         return f"the {model.name} model"
     if not all(type(layer) in _LAYERS for layer in model.get_submodule("trunk").modules()):
         return "a trunk of your own"
-    rules = {type(layer.routing) for layer in model.modules() if isinstance(layer, RoutedCapsules)}
-    return "" if rules <= {EMRouting, VariationalRouting} else "a routing rule of your own"
+    layers = [layer for layer in model.modules() if isinstance(layer, RoutedCapsules)]
+    if any(layer.padding for layer in layers):
+        return "padding in a capsule layer"
+    rules = {type(layer.routing) for layer in layers}
+    is_covered = rules <= {EMRouting, VariationalRouting} and (layers or "variant" not in options)
+    return "" if is_covered else f"the routing rule {options.get('variant', 'that it has')}"
 
 
 def lower(model: Model) -> Program:

@@ -9,16 +9,17 @@ from typing import Any
 from torch import nn
 
 from capsulate.models.base import MODELS, Model, Options, Shape
+from capsulate.models.registry import register_model
 from capsulate.models.trunks import own_backbone
+from capsulate.plugins import load_plugins
 from capsulate.validation import conform, require, unknown
 
 ON_A_BACKBONE = {"matrix": "capsule-head", "cnn": "linear-probe"}
 
-for _module in pkgutil.iter_modules(__path__):
-    import_module(f"{__name__}.{_module.name}")
-
 
 def model_type(name: str) -> type[Model]:
+    if str(name).lower() not in MODELS:
+        load_plugins()
     if str(name).lower() not in MODELS:
         raise unknown("model", name, MODELS)
     return MODELS[name.lower()]
@@ -42,7 +43,7 @@ def create_model(
     """A new model, with the published sizes unless `options` change them.
 
     Args:
-        name: `matrix`, `residual-capsnet`, `capsnet`, `dcnet`, `dcnet++` or `cnn`.
+        name: One of docs/models.md, such as `matrix`, `residual-capsnet` or `cnn`, or a registered one.
         input_shape: (channels, height, width).
         classes: How many there are.
         backbone: For `matrix` and `cnn`, a pretrained network's name or folder, which makes them `capsule-head` and
@@ -60,3 +61,8 @@ def create_model(
             f"The {name} model takes no backbone. Use matrix or cnn.",
         )
         return model_type(name)(input_shape, classes, model_options(name, options))
+
+
+# Last, since some of them import this module's names through the public package.
+for _module in pkgutil.iter_modules(__path__):
+    import_module(f"{__name__}.{_module.name}")

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from capsulate.models.base import Shape
 from capsulate.models.layers import LayerOptions
 from capsulate.models.linear_probe import BackboneOptions, RefinedProbe
+from capsulate.nn import class_loss
 
 _POSE_ENTRIES = 16
 
@@ -37,4 +37,4 @@ class AttentionPooling(RefinedProbe):
         return self.head.forward((self.attention(tokens).softmax(1)[..., None] * values).sum(1).flatten(1))
 
     def head_loss(self, tokens: Tensor, labels: Tensor, epoch: int | Tensor) -> Tensor:
-        return F.cross_entropy(self.head_logits(tokens), labels, label_smoothing=self.options.label_smoothing)
+        return class_loss(self.head_logits(tokens), labels, self.options.label_smoothing)

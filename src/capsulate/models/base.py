@@ -20,19 +20,19 @@ MODELS: dict[str, type["Model"]] = {}  # a subclass that has a name enters itsel
 
 
 @dataclass(frozen=True)
-class Options(Settings, ABC):
+class Options(Settings):
     """An architecture's options. Once built, none is left to a preset, so they can be stored."""
 
     standardize: Standardization = option("Architecture", "By each image, by the dataset, or none", "none")
 
-    @abstractmethod
     def reductions(self) -> Iterable[Reduction]:
-        """The layers that shrink the grid, in order."""
+        """For each layer that shrinks the grid, in order: its window less twice its padding, and its stride."""
+        return []
 
     def smallest_side(self) -> int:
         side = 1
         for window, stride in reversed(list(self.reductions())):
-            side = (side - 1) * stride + window
+            side = max(1, (side - 1) * stride + window)
         return side
 
     def capsule_sizes(self) -> dict[str, int]:
@@ -125,7 +125,7 @@ class Model(nn.Module, ABC):
 
     def trunk_parameters(self) -> Iterator[nn.Parameter]:
         """Those of the ordinary layers that feed the primary capsules."""
-        return self.get_submodule("trunk").parameters()
+        return trunk.parameters() if isinstance(trunk := getattr(self, "trunk", None), nn.Module) else iter(())
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())

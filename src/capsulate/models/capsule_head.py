@@ -23,9 +23,9 @@ class CapsuleHeadOptions(RoutingOptions, BackboneOptions):
     def fitted_to(self, side: int) -> "CapsuleHeadOptions":
         """With no window larger than the grid below it."""
         windows = []
-        for window, stride in zip(self.windows, self.strides, strict=True):
-            windows.append(min(window, side))
-            side = (side - windows[-1]) // stride + 1
+        for window, stride, padding in self.geometry():
+            windows.append(min(window, side + 2 * padding))
+            side = (side + 2 * padding - windows[-1]) // stride + 1
         return replace(self, windows=tuple(windows))
 
 

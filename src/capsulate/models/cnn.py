@@ -1,11 +1,11 @@
 """The control: `matrix` with an ordinary convolution in place of each capsule layer, at about the same size."""
 
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from capsulate.models.base import Shape, SoftmaxModel
 from capsulate.models.blocks import activated
 from capsulate.models.trunks import TrunkOptions, build_trunk
+from capsulate.nn import class_loss
 
 
 def _matching_width(channels: int, classes: int, options: TrunkOptions) -> int:
@@ -25,11 +25,9 @@ class ConvolutionalNetwork(SoftmaxModel):
         trunk, channels, smallest_side = build_trunk(input_shape, options)
         super().__init__(input_shape, classes, options, smallest_side)
         width = _matching_width(channels, classes, options)
-        layers = enumerate(zip(options.windows or [1], options.strides or [1], strict=True))
+        layers = enumerate(options.geometry() or [(1, 1, 0)])
         self.trunk = trunk
-        self.convolutional = nn.Sequential(
-            *(activated(width if i else channels, width, *layer, 0) for i, layer in layers)
-        )
+        self.convolutional = nn.Sequential(*(activated(width if i else channels, width, *layer) for i, layer in layers))
         self.head = nn.Linear(width, classes)
 
     def logits(self, images: Tensor) -> Tensor:
@@ -40,4 +38,4 @@ class ConvolutionalNetwork(SoftmaxModel):
         return self.head.forward(means).to(images.dtype), means
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        return F.cross_entropy(self.logits(images), labels, label_smoothing=self.options.label_smoothing)
+        return class_loss(self.logits(images), labels, self.options.label_smoothing)

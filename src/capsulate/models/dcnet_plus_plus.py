@@ -47,7 +47,7 @@ class DCNetPlusPlus(VectorModel):
             children.append(level.primary.count(height, width))
             channels, (height, width) = level.primary.out_channels, level.primary.grid(height, width)
         self.head = nn.ModuleList(
-            VectorClassCapsules(count, self.parents, size, iterations=options.iterations[0])
+            VectorClassCapsules(count, self.parents, size, iterations=options.iterations[0], variant=options.rule)
             for count, size in zip([*children, sum(children)], _HEAD_SIZES, strict=True)
         )
         # For colour images the published decoder is wider, and draws them in grey.

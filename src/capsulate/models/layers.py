@@ -6,10 +6,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 from capsulate.models.base import Options
-from capsulate.nn import ClassCapsules, ConvCapsules, Routing, spread_loss
+from capsulate.nn import ClassCapsules, ConvCapsules, Routing, class_loss, spread_loss
 from capsulate.nn.routing import routing_for
 from capsulate.options import option
 from capsulate.validation import require
@@ -26,6 +25,7 @@ class LayerOptions(Options):
         "Architecture", "The window of each convolutional capsule layer", (), within=(1, 16)
     )
     strides: tuple[int, ...] = option("Architecture", "The stride of each", (), within=(1, 16))
+    padding: tuple[int, ...] = option("Architecture", "The padding of each, or one for all", (), within=(0, 15))
     label_smoothing: float = option("Architecture", "For cross-entropy", 0.0, within=(0, 0.9))
 
     def __post_init__(self) -> None:
@@ -42,6 +42,14 @@ class LayerOptions(Options):
         layers = len(self.types) - 1
         self.settle(windows=(3, *[later] * layers)[:layers], strides=(2, *[1] * layers)[:layers])
         require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")
+        if len(self.padding) == 1 and layers > 1:  # a window of 1 has no use for it
+            object.__setattr__(self, "padding", tuple(min(*self.padding, window - 1) for window in self.windows))
+        fits = len(self.padding) in (0, layers) and all(map(int.__lt__, self.padding, self.windows))
+        require(fits, f"padding takes 1 or {layers} values, each below its window.")
+
+    def geometry(self) -> list[tuple[int, int, int]]:
+        """Each convolutional layer's window, stride and padding."""
+        return list(zip(self.windows, self.strides, self.padding or [0] * len(self.windows), strict=True))
 
 
 @dataclass(frozen=True)
@@ -49,7 +57,9 @@ class RoutingOptions(LayerOptions):
     iterations: tuple[int, ...] = option(
         "Architecture", "Routing iterations per layer, as 2,1,2 or 212", (), within=(1, 100)
     )
-    variant: str = option("Architecture", "normalized, hasani, hinton or variational", "normalized")
+    variant: str = option(
+        "Architecture", "normalized, hasani, hinton, variational, self-routing or inverted-attention", "normalized"
+    )
     routing: dict[str, Any] = option("Architecture", "Changes to the variant, as variance_floor=0.001,...", {})
     spread_margins: tuple[float, ...] = option(
         "Architecture", "The spread loss's first margin, rise and limit", (), within=(0, 1)
@@ -61,8 +71,10 @@ class RoutingOptions(LayerOptions):
         layers, spread = len(self.types), self.rule.loss == "spread"
         require(spread or not self.spread_margins, "spread_margins has no effect on cross-entropy. Leave it out.")
         require(not (spread and self.label_smoothing), "label_smoothing has no effect on the spread loss. Set it to 0.")
+        most = 2 if self.rule.takes_iterations else 1
+        require(most > 1 or set(self.iterations) <= {1}, f"{self.variant} does not iterate. Leave out iterations.")
         self.settle(
-            iterations=tuple(2 if layer in (0, layers - 1) else 1 for layer in range(layers)),
+            iterations=tuple(most if layer in (0, layers - 1) else 1 for layer in range(layers)),
             spread_margins=(0.2, 0.1, 0.9) if spread else (),
         )
         object.__setattr__(self, "routing", asdict(self.rule))
@@ -84,10 +96,12 @@ class RoutingOptions(LayerOptions):
     def routed_layers(self, classes: int) -> tuple[nn.Sequential, ClassCapsules]:
         """The convolutional capsule layers, and the class layer."""
         rule, size, types = self.rule, self.pose_size, self.types
-        layers = zip(types, types[1:], self.windows, self.strides, self.iterations, strict=False)
-        convolutional = nn.Sequential(
-            *(ConvCapsules(a, b, k, s, iterations=n, variant=rule, pose_size=size) for a, b, k, s, n in layers)
-        )
+        convolutional = nn.Sequential()
+        for pair, (window, stride, padding), count in zip(
+            pairwise(types), self.geometry(), self.iterations, strict=False
+        ):
+            layer = ConvCapsules(*pair, window, stride, padding=padding, iterations=count, variant=rule, pose_size=size)
+            convolutional.append(layer)
         return convolutional, ClassCapsules(
             types[-1], classes, iterations=self.iterations[-1], variant=rule, pose_size=size
         )
@@ -95,7 +109,7 @@ class RoutingOptions(LayerOptions):
     def loss(self, rule: Routing, logits: Tensor, labels: Tensor, epoch: int | Tensor) -> Tensor:
         """Of the class layer's logits [N, classes]."""
         if rule.loss == "cross-entropy":
-            return F.cross_entropy(rule.logit_scale * logits, labels, label_smoothing=self.label_smoothing)
+            return class_loss(rule.logit_scale * logits, labels, self.label_smoothing)
         first, rise, last = self.spread_margins
         margin = torch.as_tensor(first + rise * epoch, dtype=logits.dtype).clamp_max(last)
         return spread_loss(logits.sigmoid(), labels, margin)

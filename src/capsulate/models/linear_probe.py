@@ -2,7 +2,6 @@
 
 import math
 from abc import abstractmethod
-from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -11,8 +10,9 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from capsulate.models.backbone import DEFAULT_BACKBONE, Backbone, describe
-from capsulate.models.base import Options, Reduction, Shape, SoftmaxModel
+from capsulate.models.base import Options, Shape, SoftmaxModel
 from capsulate.models.hub import located
+from capsulate.nn.losses import class_loss, each_class_loss
 from capsulate.options import option
 
 _PENALTY = 3.0  # on half the squared weights, against the summed cross-entropy of features with unit spread
@@ -30,9 +30,6 @@ class BackboneOptions(Options):
     )
     # What `describe` gave. With it nothing is fetched, and the weights are left to a stored file.
     backbone_description: dict[str, Any] | None = None
-
-    def reductions(self) -> Iterable[Reduction]:
-        return []
 
 
 class Centring(nn.Module):
@@ -89,7 +86,7 @@ class Probe(nn.Module):
 
         def objective() -> Tensor:
             solver.zero_grad()
-            errors = F.cross_entropy(F.linear(summary, weight, bias), labels, reduction="none")
+            errors = each_class_loss(F.linear(summary, weight, bias), labels)
             loss: Tensor = (errors @ weights + penalty / 2 * (weight - start).square().sum()) / weights.sum()
             loss.backward()
             return loss
@@ -131,7 +128,7 @@ class LinearProbe(SoftmaxModel):
         return self.logits(features), self.centring.summary(features)
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        return F.cross_entropy(LinearProbe.logits(self, images), labels)
+        return class_loss(LinearProbe.logits(self, images), labels)
 
 
 class RefinedProbe(LinearProbe):

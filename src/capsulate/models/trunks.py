@@ -29,7 +29,7 @@ _own_backbone: ContextVar[nn.Module | None] = ContextVar("own_backbone", default
 
 @dataclass(frozen=True)
 class TrunkOptions(LayerOptions):
-    """A trunk, then convolutional layers without padding. Empty values take the trunk's defaults."""
+    """A trunk, then convolutional layers. Empty values take the trunk's defaults."""
 
     trunk: Trunk = option("Architecture", "stem, plain or residual", "stem")
     trunk_widths: tuple[int, ...] = option("Architecture", "Maps in each stage of the trunk", (), within=(1, 4096))
@@ -58,7 +58,7 @@ class TrunkOptions(LayerOptions):
         require((self.trunk_depth or 0) % 2 == 0, "trunk_depth must be even: a skip goes round each pair.")
 
     def reductions(self) -> Iterable[Reduction]:
-        return [*((1, stride) for stride in self.trunk_strides), *zip(self.windows, self.strides, strict=True)]
+        return [*((1, stride) for stride in self.trunk_strides), *((k - 2 * p, s) for k, s, p in self.geometry())]
 
 
 @contextmanager

@@ -2,14 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
+from dataclasses import asdict, dataclass
+from typing import Any, Literal
 
 import torch
 from torch import Tensor, nn
 
 from capsulate.models.base import Model, Options, Reduction, Shape
 from capsulate.nn import Capsules, Decoder, VectorClassCapsules, VectorPrimaryCapsules, margin_loss
+from capsulate.nn.routing import Routing, routing_for
 from capsulate.ops import length
 from capsulate.options import option
 from capsulate.validation import require
@@ -26,12 +27,22 @@ class VectorOptions(Options):
         "Architecture", "plain, dense or none, for vector models", "dense"
     )
     spare_class: bool = option("Architecture", "Add a none-of-the-above capsule to a vector model", False)
+    variant: str | None = None  # in place of dynamic routing
+    routing: dict[str, Any] | None = None
 
     def __post_init__(self) -> None:
         super().__post_init__()
         for name in "iterations", "types", "trunk_widths":
             count = len(getattr(type(self), name))
             require(len(getattr(self, name)) == count, f"This model takes {count} value{'s' * (count > 1)} for {name}.")
+        require(self.variant or not self.routing, "routing changes a variant. Name one with --variant.")
+        if rule := self.rule:
+            object.__setattr__(self, "routing", asdict(rule))
+            object.__setattr__(self, "iterations", self.iterations if rule.takes_iterations else (1,))
+
+    @property
+    def rule(self) -> Routing | None:
+        return routing_for(self.variant, self.routing) if self.variant else None
 
     def reductions(self) -> Iterable[Reduction]:
         return [(9, 2)]
@@ -92,7 +103,7 @@ class SingleHeadModel(VectorModel):
         self.trunk, (channels, height, width) = self.build_trunk()
         self.primary = VectorPrimaryCapsules(channels, options.types[0])
         self.head = VectorClassCapsules(
-            self.primary.count(height, width), self.parents, iterations=options.iterations[0]
+            self.primary.count(height, width), self.parents, iterations=options.iterations[0], variant=options.rule
         )
         self.add_decoder(16, input_shape[0])
 

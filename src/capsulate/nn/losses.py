@@ -5,6 +5,7 @@ Labels are class numbers [N], or rows [N, classes] with a 1 for each class that 
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from capsulate.errors import CapsulateError
 from capsulate.ops.backend import is_transformed
@@ -40,3 +41,16 @@ def margin_loss(lengths: Tensor, labels: Tensor) -> Tensor:
     """max(0, 0.9 − |v|)² for each true class, plus half of max(0, |v| − 0.1)² for each other."""
     true = is_true_class(lengths, labels)
     return torch.where(true, (0.9 - lengths).relu() ** 2, 0.5 * (lengths - 0.1).relu() ** 2).sum(1).mean()
+
+
+def class_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """Cross-entropy: over the classes for class numbers and, for rows, summed over each class's own yes or no."""
+    return each_class_loss(logits, labels, smoothing).mean()
+
+
+def each_class_loss(logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+    """[N]."""
+    if labels.ndim == 1:
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+    targets = (1 - smoothing) * is_true_class(logits, labels) + smoothing / logits.shape[1]
+    return F.binary_cross_entropy_with_logits(logits, targets.to(logits.dtype), reduction="none").sum(1)

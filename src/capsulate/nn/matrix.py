@@ -7,7 +7,8 @@ from torch.nn import functional as F
 from capsulate.memory import require_memory
 from capsulate.nn.capsules import Capsules
 from capsulate.nn.norm import BatchNorm
-from capsulate.nn.routing import Routing, routing_for
+from capsulate.nn.routed import RuledLayer
+from capsulate.nn.routing import LayerSizes, Routing, routing_for
 from capsulate.ops import Window, cast_votes
 from capsulate.validation import require
 
@@ -27,8 +28,10 @@ class PrimaryCapsules(nn.Module):
         return Capsules(poses.unflatten(-1, (self.activation.out_channels, -1)), logits.sigmoid())
 
 
-class RoutedCapsules(nn.Module):
-    """What convolutional and class capsules share. `iterations` may be changed at any time."""
+class RoutedCapsules(RuledLayer):
+    """What convolutional and class capsules share."""
+
+    padding = 0
 
     def __init__(
         self, children: int, parents: int, window: Window, iterations: int, variant: str | Routing, pose_size: int
@@ -36,27 +39,32 @@ class RoutedCapsules(nn.Module):
         super().__init__()
         require(min(children, parents, iterations, window.stride) >= 1, "Types, iterations and stride start at 1.")
         require(pose_size >= 2, f"pose_size must be at least 2, not {pose_size}.")
-        self.window, self.iterations, self.routing = window, iterations, routing_for(variant)
+        self.window, self.routing, entries = window, routing_for(variant), pose_size**2
+        self.iterations = iterations if self.routing.takes_iterations else 1
         shape = torch.Size([window.taps * children, parents, pose_size, pose_size])
         require_memory(4 * shape.numel(), "A capsule layer's weights", "Use fewer types or classes.")
-        self.weight = nn.Parameter(self.routing.initial_weight_std * torch.randn(shape))
-        for name in self.routing.biases:
-            self.register_parameter(name, nn.Parameter(torch.zeros(parents)))
+        weight = self.routing.initial_weight(sizes := LayerSizes(shape[0], parents, entries, entries, tuple(shape)))
+        size = weight.shape[3] if weight.shape[2] == entries else entries
+        self._learn(weight, self.routing.initial_parameters(sizes._replace(parent_size=size)))
         if self.routing.batch_norm != "none":
             affine = self.routing.batch_norm == "affine"
             # No loss reads the class poses, so a scale and shift on them would never get a gradient.
-            self.pose_norm = BatchNorm(parents * pose_size**2, affine=affine and window.size > 0)
+            self.pose_norm = BatchNorm(parents * size, affine=affine and window.size > 0)
             self.logit_norm = BatchNorm(parents, affine=affine)
 
-    def route(self, children: Capsules) -> tuple[Tensor, Tensor]:
-        """Parents' poses [N, Y, X, types, entries], and their activations before the sigmoid [N, Y, X, types]."""
+    def route(
+        self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Parents' poses [N, Y, X, types, entries], and their activations before the sigmoid [N, Y, X, types].
+
+        A rule that can will go on from `earlier` poses of the parents. `iterations` stands in for the layer's own.
+        """
         poses, activations = children
         if not self.routing.weigh_children:
             activations = 0 * activations + 1  # a zero gradient, not none: DistributedDataParallel waits for each
-        votes = cast_votes(poses, activations, self.weight, self.window)
-        biases = {name: getattr(self, name) for name in self.routing.biases}
-        poses, logits = self.routing.route(votes, self.iterations, biases)
-        poses, logits = poses.to(self.weight.dtype), logits.to(self.weight.dtype)  # routing is never in half precision
+        if around := (self.padding,) * 4 * (self.padding > 0):
+            poses, activations = F.pad(poses, (0, 0, 0, 0, *around)), F.pad(activations, (0, 0, *around))
+        poses, logits = self._routed(cast_votes(poses, activations, self.weight, self.window), earlier, iterations)
         if self.routing.batch_norm != "none":
             poses = self.pose_norm(poses.flatten(0, 2).flatten(1)).reshape(poses.shape)
             logits = self.logit_norm(logits.flatten(0, 2)).reshape(logits.shape)
@@ -67,7 +75,7 @@ class RoutedCapsules(nn.Module):
 
 
 class ConvCapsules(RoutedCapsules):
-    """A grid of capsules [N, H, W, child_types] to a smaller one [N, Y, X, parent_types]. There is no padding."""
+    """A grid of capsules [N, H, W, child_types] to another, [N, Y, X, parent_types]. Padding is inactive."""
 
     def __init__(
         self,
@@ -76,15 +84,19 @@ class ConvCapsules(RoutedCapsules):
         window: int = 3,
         stride: int = 1,
         *,
+        padding: int = 0,
         iterations: int = 2,
         variant: str | Routing = "normalized",
         pose_size: int = 4,
     ) -> None:
         require(window >= 1, f"window must be at least 1, not {window}.")
+        require(0 <= padding < window, f"padding must be from 0 to below the window of {window}, not {padding}.")
         super().__init__(child_types, parent_types, Window(window, stride), iterations, variant, pose_size)
+        self.padding = padding
 
-    def forward(self, children: Capsules) -> Capsules:
-        poses, logits = self.route(children)
+    def forward(self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None) -> Capsules:
+        """For the last two arguments see `route`."""
+        poses, logits = self.route(children, earlier, iterations)
         return Capsules(poses, logits.sigmoid())
 
 

@@ -9,7 +9,7 @@ from contextvars import copy_context
 from functools import cache
 from importlib import import_module
 from types import ModuleType
-from typing import Literal, get_args
+from typing import Any, Literal, get_args
 
 import torch
 from torch import Tensor
@@ -145,3 +145,20 @@ def kernels(operator: str, backend: str) -> ModuleType:
 def at_least_float32(tensor: Tensor) -> Tensor:
     """Routing divides by variances and squares small lengths, which half precision cannot carry."""
     return tensor if tensor.dtype == torch.float64 else tensor.float()
+
+
+def once_differentiated(backward: Callable[..., Sequence[Tensor | None]], *tensors: Tensor) -> Any:
+    """The gradients that a kernel's `backward` gives for these tensors, which refuse a second derivative."""
+    return _Gradient.apply(backward, *tensors)  # type: ignore[no-untyped-call]
+
+
+class _Gradient(torch.autograd.Function):
+    """`once_differentiable` would drop a second derivative in silence, where the outputs' gradients are constant."""
+
+    @staticmethod
+    def forward(ctx: Any, backward: Any, *tensors: Tensor) -> tuple[Tensor | None, ...]:
+        return tuple(backward(*(each.contiguous() for each in tensors)))
+
+    @staticmethod
+    def backward(ctx: Any, *gradients: Tensor) -> None:
+        raise RuntimeError("The kernels have no autograd formula for a second derivative. Use the reference backend.")

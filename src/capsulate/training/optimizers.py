@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Adam, AdamW, Optimizer
+from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from capsulate.models import Model
 from capsulate.training.recipe import Recipe
@@ -29,6 +29,8 @@ def optimizers_for(recipe: Recipe, model: Model) -> list[Optimizer]:
 
     if recipe.optimizer == "adam":
         return [Adam(groups(parameters), fused=True)]
+    if recipe.optimizer == "sgd":
+        return [SGD(groups(parameters), momentum=_MOMENTUM)]
     filters = _hidden_filters(model) if recipe.optimizer == "muon" else set()
     matrices = [each for each in parameters if each.ndim > 1 and each not in filters]
     biases_and_scales = [each for each in parameters if each.ndim <= 1]

@@ -11,6 +11,7 @@ from capsulate.data.options import GIVEN, of_a_run
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.models import ON_A_BACKBONE, model_type, option_names
+from capsulate.models.registry import RECIPES
 from capsulate.nn.routing import routing_for
 from capsulate.options import names_in
 from capsulate.training.recipe import Recipe
@@ -65,7 +66,9 @@ def compose(*layers: Mapping[str, Any]) -> Recipe:
     """Later layers win, all over the default recipe of the model that they end up with."""
     layers = tuple(_on_their_backbone(layers))
     model = next((layer["model"] for layer in reversed(layers) if "model" in layer), Recipe.model)
-    settings = read_recipe(f"default-{model_type(model).name}")
+    name = model_type(model).name
+    is_shipped = name not in RECIPES and f"default-{name}" in shipped_recipes()
+    settings = read_recipe(f"default-{name}") if is_shipped else read_settings({**RECIPES.get(name, {}), "model": name})
     for layer in layers:
         settings = {key: value for key, value in settings.items() if key not in _outdated(settings, layer)}
         settings |= _for_model(model, layer)
@@ -119,11 +122,13 @@ def _outdated(settings: Settings, layer: Mapping[str, Any]) -> set[str]:
         outdated.add("backbone_description")
     if layer.get("trunk", settings.get("trunk")) != settings.get("trunk"):
         outdated.update(OF_A_TRUNK)
-    if "variant" in layer or "routing" in layer:
+    if ("variant" in layer or "routing" in layer) and "routing" in option_names(settings["model"]):
         variant = layer.get("variant", settings.get("variant", "normalized"))
         same = variant == settings.get("variant")
-        loss = routing_for(variant, layer.get("routing", settings.get("routing") if same else None)).loss
-        outdated.add("label_smoothing" if loss == "spread" else "spread_margins")
+        rule = routing_for(variant, layer.get("routing", settings.get("routing") if same else None))
+        outdated.add("label_smoothing" if rule.loss == "spread" else "spread_margins")
+        if not rule.takes_iterations:
+            outdated.add("iterations")
         if not same:
             outdated.add("routing")
     return outdated

@@ -34,7 +34,9 @@ class Recipe(Augmentation, DataOptions):
     batch_size: int | None = option(
         "Training", "Over all processes; default 64, and 32 on small data", within=(1, 1_000_000)
     )
-    optimizer: Literal["muon", "adamw", "adam"] = option("Training", "muon, adamw, or adam with L2 decay", "adamw")
+    optimizer: Literal["muon", "adamw", "adam", "sgd"] = option(
+        "Training", "muon, adamw, or with L2 decay adam or sgd", "adamw"
+    )
     learning_rate: float = option("Training", "At its peak", 1e-2, within=(1e-12, 1e12))
     trunk_rate_factor: float = option("Training", "Multiply the rate by this in the trunk", 1.0, within=(0, 1000))
     weight_decay: float = option("Training", "Decoupled, or an L2 weight under adam", 0.01, within=(0, 100))
@@ -42,6 +44,8 @@ class Recipe(Augmentation, DataOptions):
     warmup: float = option("Training", "The share of steps over which the rate rises", 0.15, within=(0, 1))
     decay: float = option("Training", "Also multiply the rate by this after each epoch", 1.0, within=(1e-6, 1))
     decay_steps: int = option("Training", "Apply decay after so many steps instead", 0, within=_STEPS)
+    least_rate: float = option("Training", "Let decay go no lower than this rate", 0.0, within=(0, 1e12))
+    milestones: tuple[int, ...] | None = option("Training", "Divide the rate by 10 after these epochs", within=_STEPS)
     plateau: int = option("Training", "Divide the rate by 10 after so many epochs without gain", 0, within=_STEPS)
     patience: int = option("Training", "Stop after so many epochs without gain", 0, within=_STEPS)
     keep: Literal["best", "last"] = option("Training", "Keep the epoch that validates best, or the last", "best")
@@ -56,6 +60,7 @@ class Recipe(Augmentation, DataOptions):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(self.decay < 1 or not self.decay_steps, "decay_steps has no effect without a decay below 1.")
+        require(self.decay < 1 or not self.least_rate, "least_rate has no effect without a decay below 1.")
         require(self.backbone or not self.finetune, "finetune trains a pretrained backbone. Name one with --backbone.")
 
     @classmethod

@@ -20,7 +20,9 @@ def rate_factor(recipe: Recipe, step: int, steps_per_epoch: int, steps: int) -> 
         factor = (step + 1) / rising
     else:
         factor = (steps - step) / (steps - rising) if recipe.schedule == "linear" else 1.0
-    return factor * recipe.decay ** (step // (recipe.decay_steps or steps_per_epoch))
+    decayed = recipe.decay ** (step // (recipe.decay_steps or steps_per_epoch))
+    passed = sum(step >= epoch * steps_per_epoch for epoch in recipe.milestones or ())
+    return factor * max(decayed, min(1, recipe.least_rate / recipe.learning_rate)) * 0.1**passed
 
 
 def epochs_without_gain(accuracies: Sequence[float]) -> list[int]:

@@ -8,6 +8,7 @@ from types import UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from capsulate.options import DECLARED
+from capsulate.plugins import load_plugins
 from capsulate.validation import conform, require, unknown
 
 _SYNONYMS = {"from": "start_from", "lr": "learning_rate", "batch": "batch_size", "colour": "color"}
@@ -20,6 +21,8 @@ def read_settings(values: Mapping[str, Any]) -> dict[str, Any]:
     for key, value in values.items():
         name = re.sub(r"[- ]", "_", key.strip().lower())
         name = _SYNONYMS.get(name, name)
+        if name not in DECLARED:
+            load_plugins()
         if name not in DECLARED:
             raise unknown("recipe key", key, DECLARED)
         require(name not in settings, f"{name} is given twice. Keep one.")

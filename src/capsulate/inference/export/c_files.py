@@ -36,7 +36,8 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None,
     if obstacle := why_not_lowered(classifier._model):
         raise CapsulateError(
             f"C export does not cover {obstacle}. Train with --recipe tiny, or any matrix, cnn, capsnet or "
-            "residual-capsnet model with --backbone none and a built-in variant. Or export this one to .onnx."
+            "residual-capsnet model with --backbone none and EM, variational or dynamic routing. "
+            "Or export this one to .onnx."
         )
     header = path.with_suffix(".h")
     for file in path, header:

@@ -1,12 +1,15 @@
-"""Routing rules for matrix capsules, and the named variants."""
+"""Routing rules, and the named variants."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, replace
 from typing import Any
 
 from capsulate.nn.routing.em import EMRouting
-from capsulate.nn.routing.rule import Routing
+from capsulate.nn.routing.inverted_attention import InvertedAttention
+from capsulate.nn.routing.rule import LayerSizes, Routing
+from capsulate.nn.routing.self_routing import SelfRouting
 from capsulate.nn.routing.variational import VariationalRouting
+from capsulate.plugins import load_plugins
 from capsulate.validation import from_mapping, require, unknown
 
 _PUBLISHED = EMRouting(batch_norm="none", loss="spread", likelihood_weight=1.0)
@@ -32,19 +35,26 @@ VARIANTS: dict[str, Routing] = {
         initial_weight_std=0.5,
     ),
     "variational": VariationalRouting(),
+    "self-routing": SelfRouting(),
+    "inverted-attention": InvertedAttention(),
 }
+# A program that is older than these may have given their names to rules of its own.
+_OPEN_TO_USERS = {name: VARIANTS[name] for name in ("self-routing", "inverted-attention")}
 
 
 def register_variant(name: str, routing: Routing) -> None:
     """Let `variant=name` mean this rule, in this process. Register it again before loading such a model."""
     known = VARIANTS.get(name.lower(), routing)
-    require(known is routing or known == routing, f"There is already a variant {name!r}. Choose a new name.")
+    is_free = known is routing or known == routing or known is _OPEN_TO_USERS.get(name.lower())
+    require(is_free, f"There is already a variant {name!r}. Choose a new name.")
     VARIANTS[name.lower()] = routing
 
 
 def routing_for(variant: str | Routing, changes: Mapping[str, Any] | None = None) -> Routing:
     """A variant's rule, with some of its fields changed."""
     if isinstance(variant, str):
+        if variant.lower() not in VARIANTS:
+            load_plugins()
         if variant.lower() not in VARIANTS:
             raise unknown("variant", variant, VARIANTS)
         variant = VARIANTS[variant.lower()]

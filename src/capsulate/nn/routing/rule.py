@@ -1,19 +1,30 @@
-"""What a routing rule for matrix capsules is."""
+"""What a routing rule is."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Literal
+from typing import ClassVar, Literal, NamedTuple
 
+import torch
 from torch import Tensor
 
 from capsulate.ops import Votes
 from capsulate.validation import require_between
 
 
+class LayerSizes(NamedTuple):
+    children: int  # that have weights of their own: those of a window or, under `ClassCapsules`, of one position
+    parents: int
+    child_size: int  # entries of a pose
+    parent_size: int
+    weight: tuple[int, ...]  # the usual shape: [children, parents, P, P], or [..., child_size, parent_size] for vectors
+
+
 @dataclass(frozen=True)
 class Routing(ABC):
     """A rule's settings and its iteration. The fields are saved with a model, so keep them plain values."""
+
+    takes_iterations: ClassVar[bool] = True
 
     weigh_children: bool = True  # if not, every child counts as fully active
     batch_norm: Literal["none", "plain", "affine"] = "affine"  # on each pose entry and logit, after routing
@@ -29,6 +40,17 @@ class Routing(ABC):
         """Names of the numbers that the layer learns for each parent type. They start at 0."""
         return ()
 
+    def initial_weight(self, sizes: LayerSizes) -> Tensor:
+        """That which makes the votes. Matrix layers also take the shape [children, parents, child_size, any size]."""
+        return self.initial_weight_std * torch.randn(sizes.weight)
+
+    def initial_parameters(self, sizes: LayerSizes) -> dict[str, Tensor]:
+        """Whatever else the layer learns for this rule, by name, and hands to `route`."""
+        return {name: torch.zeros(sizes.parents) for name in self.biases}
+
     @abstractmethod
     def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Parents' poses [N, Y, X, types, entries] and activation logits [N, Y, X, types]."""
+        """Parents' poses [N, Y, X, types, entries] and activation logits [N, Y, X, types].
+
+        `biases` holds the present values of `initial_parameters`.
+        """

@@ -10,7 +10,7 @@ from capsulate.ops.simd.packs import LANES
 from capsulate.ops.threads import flat, launch, share_count
 
 
-def _to_lanes(tensor: Tensor) -> Tensor:
+def to_lanes(tensor: Tensor) -> Tensor:
     """[N, parents, D] to [groups, parents, D, LANES]."""
     padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % LANES))
     return padded.view(len(padded) // LANES, LANES, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
@@ -21,28 +21,28 @@ def _parts(poses: Tensor, weight: Tensor) -> Tensor:
     return poses.new_zeros(shares, -(-len(poses) // LANES), *weight.shape[1:3], LANES)
 
 
-def _sum_from_lanes(parts: Tensor, images: int) -> Tensor:
+def sum_from_lanes(parts: Tensor, images: int) -> Tensor:
     return parts.sum(0).permute(0, 3, 1, 2).flatten(0, 1)[:images].clone(memory_format=torch.contiguous_format)
 
 
 def _arguments(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> tuple[object, ...]:
-    lanes = poses.new_empty(0) if agreed is None else _to_lanes(agreed)
+    lanes = poses.new_empty(0) if agreed is None else to_lanes(agreed)
     return (len(poses), *weight.shape[:3]), agreed is not None, *flat(poses, weight, lanes)
 
 
 def forward(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> Tensor:
     totals = _parts(poses, weight)
     launch(cpu_kernels.forward, len(totals), len(weight), *_arguments(poses, weight, agreed), *flat(totals))
-    return _sum_from_lanes(totals, len(poses))
+    return sum_from_lanes(totals, len(poses))
 
 
 def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Tensor) -> list[Tensor]:
     if agreed is None:
         gradient = gradient / weight.shape[1]
     gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(poses, weight)
-    arguments = *_arguments(poses, weight, agreed), *flat(_to_lanes(gradient)), flat(*gradients, of_agreed)
+    arguments = *_arguments(poses, weight, agreed), *flat(to_lanes(gradient)), flat(*gradients, of_agreed)
     launch(cpu_kernels.backward, len(of_agreed), len(weight), *arguments)
-    return gradients if agreed is None else [*gradients, _sum_from_lanes(of_agreed, len(poses))]
+    return gradients if agreed is None else [*gradients, sum_from_lanes(of_agreed, len(poses))]
 
 
 def warm_up(also_backward: bool) -> None:

@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels
+from capsulate.ops.backend import cpu_kernels_compile, is_plain, kernels, once_differentiated
 from capsulate.ops.em_routing.fused import FusedVotes
-from capsulate.ops.em_routing.step import Votes, Window
+from capsulate.ops.em_routing.step import Window
+from capsulate.ops.em_routing.votes import Votes
 
 _MOST_VOTES_IN_A_WINDOW = 2**17  # 8 MB for each thread
 
@@ -55,17 +56,8 @@ class _Layer(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *gradients: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *_Gradient.apply(*ctx.options, *ctx.saved_tensors, *gradients)  # type: ignore[no-untyped-call]
+        def backward(*tensors: Tensor) -> Any:
+            *inputs, record, of_poses, of_logits = tensors
+            return kernels("em_layer", "cpu").backward(inputs, *ctx.options, record, of_poses, of_logits)
 
-
-class _Gradient(torch.autograd.Function):
-    """`once_differentiable` would drop a second derivative in silence, where the outputs' gradients are constant."""
-
-    @staticmethod
-    def forward(ctx: Any, window: Window, em: EM, *tensors: Tensor) -> tuple[Tensor, ...]:
-        *inputs, record, of_poses, of_logits = (each.contiguous() for each in tensors)
-        return tuple(kernels("em_layer", "cpu").backward(inputs, window, em, record, of_poses, of_logits))
-
-    @staticmethod
-    def backward(ctx: Any, *gradients: Tensor) -> None:
-        raise RuntimeError("The kernels have no autograd formula for a second derivative. Use the reference backend.")
+        return None, None, *once_differentiated(backward, *ctx.saved_tensors, *gradients)

@@ -17,7 +17,8 @@ from torch import Tensor
 from capsulate.ops.backend import cpu_kernels_compile, is_plain, is_transformed, kernels
 from capsulate.ops.checks import kernel_input
 from capsulate.ops.em_routing.reference import StoredVotes
-from capsulate.ops.em_routing.step import Gaussians, Moments, Votes, Window, parent_shape
+from capsulate.ops.em_routing.step import Gaussians, Moments, Window, parent_shape
+from capsulate.ops.em_routing.votes import Votes
 
 
 class FusedVotes(Votes):
@@ -53,7 +54,7 @@ def _checked(inputs: list[Tensor], window: Window) -> tuple[Tensor, Tensor, Tens
     shape, device = parent_shape(poses, activations, weight, window), poses.device
     poses = kernel_input("poses", poses, (*poses.shape[:4], 16), device)
     activations = kernel_input("activations", activations, poses.shape[:4], device)
-    weight = kernel_input("weight", weight, weight.shape, device)
+    weight = kernel_input("weight", weight, (*weight.shape[:2], 4, 4), device)
     if not parents:
         return poses, activations, weight, window, None
     fields = zip(Gaussians._fields, parents, ((*shape, 16), (*shape, 16), shape), strict=True)

@@ -4,42 +4,28 @@ import torch
 from torch import Tensor
 
 from capsulate.ops.backend import report_assignments
-from capsulate.ops.em_routing.step import MASS_EPSILON, Gaussians, Moments, Votes, Window
+from capsulate.ops.em_routing.step import MASS_EPSILON, Gaussians, Moments
+from capsulate.ops.em_routing.votes import Votes
 
 
 class StoredVotes(Votes):
-    def __init__(self, poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> None:
-        super().__init__(poses, activations, weight, window)
-        _, height, width, types, entries = poses.shape
-        positions = window.positions(height, width, poses.device)
-        children = poses.flatten(1, 2)[:, positions].unflatten(-1, weight.shape[-2:])
-        with torch.autocast(poses.device.type, enabled=False):
-            if window.size:
-                votes = torch.einsum("nyxtbim,tbcmj->nyxtbcij", children, weight.unflatten(0, (-1, types))).flatten(-2)
-            else:
-                votes = torch.einsum("nyxtbim,bcmj->nyxtbcij", children, weight).flatten(-2)
-                row, column = (positions // width).to(votes.dtype), (positions % width).to(votes.dtype)
-                coordinates = torch.stack([row / height, column / width], -1)
-                votes = votes + torch.nn.functional.pad(coordinates, (0, entries - 2))[..., None, None, :]
-        self.votes = votes.flatten(3, 4)  # [N, Y, X, children, parent types, P * P]
-        self.child_activations = activations.flatten(1, 2)[:, positions].flatten(3, 4)
-
     def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
+        votes = self.dense()
         if parents is None:
-            logits = torch.zeros_like(self.votes[..., 0])
+            logits = torch.zeros_like(votes[..., 0])
         else:
             mean, precision, bias = (tensor.unsqueeze(3) for tensor in parents)
-            logits = bias - 0.5 * (precision * (self.votes - mean) ** 2).sum(-1)
+            logits = bias - 0.5 * (precision * (votes - mean) ** 2).sum(-1)
         assignments = logits.softmax(-1)
         if across_positions and self.window.size:
             assignments = assignments * self._share_of_position(logits.logsumexp(-1))[..., None]
         report_assignments(assignments)
 
-        weights = assignments * self.child_activations[..., None]
+        weights = assignments * self.children()[1][..., None]
         mass = weights.sum(3)
         shares = (weights / (mass.unsqueeze(3) + MASS_EPSILON))[..., None]
-        mean = (shares * self.votes).sum(3)
-        return Moments(mass, mean, (shares * (self.votes - mean.unsqueeze(3)) ** 2).sum(3))
+        mean = (shares * votes).sum(3)
+        return Moments(mass, mean, (shares * (votes - mean.unsqueeze(3)) ** 2).sum(3))
 
     def _share_of_position(self, logits: Tensor) -> Tensor:
         """Softmax of logits [N, Y, X, children] over the parent positions that see the same child."""

@@ -1,6 +1,5 @@
 """What an EM step takes and returns, on every backend."""
 
-from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import torch
@@ -13,7 +12,7 @@ MASS_EPSILON = 1e-8
 
 
 class Window(NamedTuple):
-    """The children under one parent position: a square of `size`, without padding.
+    """The children under one parent position: a square of `size`.
 
     Size 0 is the class layer. It sees the whole grid, shares its weights over positions, and adds
     row / height to vote entry 0 and column / width to entry 1.
@@ -62,41 +61,30 @@ class Moments(NamedTuple):
     variance: Tensor  # [N, Y, X, parent types, P * P]: Σ w (V − mean)² / mass, with no floor
 
 
+def is_linear(poses: Tensor, weight: Tensor) -> bool:
+    """Whether a weight [..., entries, size] maps whole poses, and does not multiply them as matrices."""
+    return weight.shape[2] == poses.shape[-1]
+
+
 def parent_shape(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> tuple[int, int, int, int]:
     """(N, Y, X, parent types), or an error if these inputs do not fit together."""
-    if poses.ndim != 5 or weight.ndim != 4 or 0 in (*poses.shape[1:], *weight.shape):
+    if poses.ndim != 5 or weight.ndim != 4 or 0 in (*poses.shape[1:], *weight.shape[:3]):
         raise CapsulateError(
             "EM routing takes poses [N, H, W, child types, P * P] and a weight [children, parent types, P, P], "
             f"not {list(poses.shape)} and {list(weight.shape)}."
         )
     images, height, width, types, _ = poses.shape
     parents, side = weight.shape[1], weight.shape[-1]
+    matrix, entries = (weight.shape[2:], weight.shape[2]) if is_linear(poses, weight) else ((side, side), side * side)
     if not 0 <= window.size <= min(height, width) or window.stride < 1:
         raise CapsulateError(
             f"A window of {window.size}, stride {window.stride}, does not fit {height}×{width} capsules."
         )
-    require_shape("poses", poses, (images, height, width, types, side * side))
+    require_shape("poses", poses, (images, height, width, types, entries))
     require_shape("activations", activations, (images, height, width, types))
-    require_shape("weight", weight, (window.taps * types, parents, side, side))
+    require_shape("weight", weight, (window.taps * types, parents, *matrix))
     return images, *window.parent_grid(height, width), parents
 
 
 def children_per_parent(poses: Tensor, weight: Tensor, window: Window) -> int:
     return weight.shape[0] * (1 if window.size else poses.shape[1] * poses.shape[2])
-
-
-class Votes(ABC):
-    """Every child's vote for every parent that sees it. A routing rule reaches them only through `step`."""
-
-    def __init__(self, poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> None:
-        self.parent_types = parent_shape(poses, activations, weight, window)[-1]
-        self.poses, self.activations, self.weight, self.window = poses, activations, weight, window
-        self.children_per_parent = children_per_parent(poses, weight, window)
-
-    @abstractmethod
-    def step(self, parents: Gaussians | None = None, *, across_positions: bool = False) -> Moments:
-        """Assign each child by a softmax of its votes' scores under `parents`, or evenly if None, and sum.
-
-        The softmax runs over the parent types at one position or, with `across_positions`, over every type
-        at every position that sees the child.
-        """

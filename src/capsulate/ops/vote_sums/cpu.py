@@ -1,0 +1,53 @@
+"""Launches the CPU kernels of the two sums. Threads split the children, and each keeps a total of its own."""
+
+import torch
+from torch import Tensor
+
+from capsulate.ops.dynamic_routing.cpu import sum_from_lanes, to_lanes
+from capsulate.ops.threads import flat, launch
+from capsulate.ops.vote_sums import cpu_kernels
+
+
+def _job(poses: Tensor, weight: Tensor) -> tuple[int, int, tuple[int, int, int]]:
+    """The shares, the items, and the sizes that every kernel takes."""
+    return min(torch.get_num_threads(), len(weight)), len(weight), (len(poses), len(weight), weight.shape[1])
+
+
+def weighted(poses: Tensor, weight: Tensor, shares: Tensor) -> Tensor:
+    job = _job(poses, weight)
+    totals = poses.new_empty(job[0], len(poses), weight.shape[1], 16)
+    launch(cpu_kernels.weighted, *job, *flat(poses, weight, shares, totals))
+    return totals.sum(0)
+
+
+def weighted_backward(poses: Tensor, weight: Tensor, shares: Tensor, gradient: Tensor) -> list[Tensor]:
+    gradients = [torch.empty_like(poses), torch.zeros_like(weight), torch.empty_like(shares)]
+    launch(
+        cpu_kernels.weighted_backward, *_job(poses, weight), *flat(poses, weight, shares, gradient), flat(*gradients)
+    )
+    return gradients
+
+
+def attended(poses: Tensor, weight: Tensor, activations: Tensor, queries: Tensor, offsets: Tensor) -> Tensor:
+    job, lanes = _job(poses, weight), to_lanes(queries)
+    totals = lanes.new_zeros(job[0], *lanes.shape)
+    launch(cpu_kernels.attended, *job, *flat(poses, weight, to_lanes(activations[..., None]), lanes, offsets, totals))
+    return sum_from_lanes(totals, len(poses))
+
+
+def attended_backward(
+    poses: Tensor, weight: Tensor, activations: Tensor, queries: Tensor, offsets: Tensor, gradient: Tensor
+) -> list[Tensor | None]:
+    job, active, lanes = _job(poses, weight), to_lanes(activations[..., None]), to_lanes(queries)
+    of_poses, of_weight = torch.empty_like(poses), torch.zeros_like(weight)
+    of_active, of_queries = torch.empty_like(active), lanes.new_zeros(job[0], *lanes.shape)
+    inputs = flat(poses, weight, active, lanes, offsets, to_lanes(gradient))
+    launch(cpu_kernels.attended_backward, *job, *inputs, flat(of_poses, of_weight, of_active, of_queries))
+    of_activations = sum_from_lanes(of_active[None], len(poses))[..., 0]
+    return [of_poses, of_weight, of_activations, sum_from_lanes(of_queries, len(poses)), None]
+
+
+def warm_up(also_backward: bool) -> None:
+    """The rest compiles when it is first needed, since a rule uses only one of the sums."""
+    ones = torch.ones(1, 1, 16, 16, dtype=torch.float32)
+    weighted(ones[0, :, :1], ones, ones[0, :, :1, :1].contiguous())
