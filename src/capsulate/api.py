@@ -15,6 +15,7 @@ from capsulate.models import own_backbone
 from capsulate.study.grid import Schedule, configurations
 from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
+from capsulate.training.callbacks import Callback, checked
 from capsulate.training.peers import joined, process_count
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
@@ -28,6 +29,7 @@ def train(
     out: Place | None = None,
     backbone: nn.Module | Place | None = None,
     report: bool = True,
+    callbacks: Iterable[Callback] = (),
     **settings: Any,
 ) -> Run:
     """Train a model, and write its run folder. Under `torchrun` the folder is on the first process's machine.
@@ -41,18 +43,19 @@ def train(
         backbone: "auto", "none", or a pretrained network's name or folder. Or, for `matrix` and `cnn`, a module from
             images to features [N, channels, H, W], to be the trunk.
         report: Whether to write report.html.
+        callbacks: Each is called after every epoch, with its row of history.csv. One that returns True ends training.
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
-    folder = None if out is None else Path(out)
+    folder, callbacks = None if out is None else Path(out), checked(callbacks)
     with own_backbone(backbone, settings) as settings, joined() as peers, on_disk(data) as data:
         if folder and peers.restarted() and peers.from_leader((folder / RECIPE_FILE).exists):
-            run, dataset = Run(folder), launch.resume(folder, peers)
+            run, dataset = Run(folder), launch.resume(folder, peers, callbacks=callbacks)
         else:
             if folder:
                 peers.from_leader(lambda: require_unused(folder))
             chosen, start = choose_recipe(recipe, {"data": data, **settings})
             plan = make_plan(chosen, start)
-            run, dataset = launch.start(plan, folder, peers), plan.dataset
+            run, dataset = launch.start(plan, folder, peers, callbacks=callbacks), plan.dataset
         if peers.leads:
             _conclude(run, dataset, report)
     return run
@@ -65,12 +68,15 @@ def resume(
     device: str | None = None,
     backbone: nn.Module | None = None,
     report: bool = True,
+    callbacks: Iterable[Callback] = (),
 ) -> Run:
     """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
     folder = Path(run)
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
     with joined() as peers, own_backbone(backbone), on_disk(data) as source:
-        dataset = launch.resume(folder, peers, device=device, data=source and os.fspath(source))
+        dataset = launch.resume(
+            folder, peers, device=device, data=source and os.fspath(source), callbacks=checked(callbacks)
+        )
         if dataset is None:
             console.notify(f"{folder} has already finished.")
         if peers.leads:
@@ -85,7 +91,7 @@ def sweep(
     iterations: Iterable[Schedule] = (),
     max_iterations: int | None = None,
     variants: Iterable[str] = (),
-    seeds: int = 3,
+    seeds: int | None = None,
     threshold: float | None = None,
     jobs: int = 1,
     controls: bool = True,
@@ -98,10 +104,11 @@ def sweep(
     Args:
         iterations: Schedules, such as ["212", (2, 2, 2)]. By default the model's own.
         max_iterations: Also every schedule with at most this many iterations in a layer.
+        seeds: How many. By default 3, or 1 with `folds`.
         threshold: The validation accuracy to which epochs and time are counted. By default near the best.
         jobs: How many runs share the cores or GPUs at once.
         controls: Whether to add the schedule without routing, and `cnn` or, on a backbone, the two other heads.
-        settings: As for `train`. `seed` is the first seed.
+        settings: As for `train`. `seed` is the first seed, and `folds` cross-validates.
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
     schedules = [iterations] if isinstance(iterations, str | int) else list(iterations)
@@ -117,7 +124,7 @@ def sweep(
             Path(out),
             base,
             configurations(base, schedules, up_to, names, controls),
-            conform("seeds", seeds, int),
+            conform("seeds", (1 if base.folds else 3) if seeds is None else seeds, int),
             conform("threshold", threshold, float | None),
             conform("jobs", jobs, int),
         )

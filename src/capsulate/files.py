@@ -36,6 +36,13 @@ def write_atomically(path: Path, content: bytes | str) -> None:
         ) from error
 
 
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise CapsulateError(f"Cannot make {folder}: {error.strerror}. Choose another --out.") from error
+
+
 def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 

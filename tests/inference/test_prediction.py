@@ -9,7 +9,7 @@ from toys import small_classifier
 
 import capsulate
 from capsulate import CapsulateError, Classifier, Ensemble, Evaluation
-from capsulate.inference.metrics import fit_temperature
+from capsulate.inference.tasks import fit_temperature
 
 
 def values(predictions, kind):

@@ -8,7 +8,7 @@ from typing import NoReturn
 
 from cyclopts import App, CycloptsError, Parameter
 
-from capsulate.cli import inference, overview, training
+from capsulate.cli import evaluation, inference, overview, training
 from capsulate.console import printable
 from capsulate.errors import CapsulateError
 
@@ -24,7 +24,7 @@ def _app() -> App:
         result_action="return_value",
     )
     commands: tuple[Callable[..., int | None], ...] = (
-        *(training.train, training.resume, inference.evaluate, inference.predict, inference.export),
+        *(training.train, training.resume, evaluation.evaluate, inference.predict, inference.export),
         *(training.sweep, training.report, overview.data, overview.models, overview.benchmark),
     )
     for order, command in enumerate(commands):

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from cyclopts import Group, Parameter
 
-from capsulate.options import Section
+from capsulate.options import DECLARED, Section
+from capsulate.plugins import load_plugins
 
 _DECLARING = "data/options.py", "data/augmentation.py", "models/*.py", "training/recipe.py"
 _GROUPS = {name: Group(name, sort_key=order) for order, name in enumerate(get_args(Section), 1)}
@@ -29,6 +30,12 @@ def _declarations() -> Iterator[tuple[str, str, str, bool]]:
 
 
 _OPTIONS = {each[0]: each[1:] for each in _declarations() if each[0] != "data"}
+load_plugins()
+_OPTIONS |= {
+    name: (each.section, each.help, each.annotation is bool)
+    for name, each in DECLARED.items()
+    if name not in {*_OPTIONS, "data"}
+}
 
 
 def _flags(wanted: Callable[[str, str], bool]) -> Any:

@@ -1,4 +1,4 @@
-"""The commands that use a trained model: evaluate, predict and export."""
+"""The commands that use a trained model: predict, explain and export."""
 
 import sys
 from dataclasses import asdict
@@ -9,55 +9,16 @@ from cyclopts import Parameter
 
 import capsulate
 from capsulate import console
-from capsulate.cli.flags import ReadingFlags, given
-from capsulate.cli.output import say, say_json, say_table
+from capsulate.cli.output import say, say_json
 from capsulate.files import csv_text
 from capsulate.validation import require
 
 if TYPE_CHECKING:
-    from capsulate import Evaluation
     from capsulate.data import Skipped
-    from capsulate.study.diagnostics import Robustness
 
 Others = Annotated[list[Path] | None, Parameter("--with")]
 
-_MOST_CLASSES_IN_A_MATRIX = 20
 _SOME_UNREADABLE = 1
-
-
-def evaluate(
-    model: Path,
-    data: str,
-    /,
-    *,
-    others: Others = None,
-    combine: Literal["probabilities", "scores"] = "probabilities",
-    split: Literal["train", "val", "test"] | None = None,
-    robustness: bool = False,
-    json: bool = False,
-    flags: ReadingFlags = None,
-) -> None:
-    """Score a model on labelled images.
-
-    Args:
-        model: A run folder or a model file
-        data: A dataset's name, a folder, a CSV file or an .npz file
-        others: Another model for an ensemble. May be repeated
-        combine: Whether an ensemble averages probabilities, the default, or sums scores
-        split: One of the data's own. Default: test, else val, else all images
-        robustness: Also score the images after rotations, shifts and scalings
-        json: Print one JSON object
-    """
-    require(not (robustness and others), "--robustness looks at one model. Leave out --with.")
-    predictor = capsulate.load(model, *others or (), combine=combine)
-    evaluation = predictor.evaluate(data, split, **given(flags))
-    changes = capsulate.robustness(capsulate.load(model), data, split) if robustness else None
-    if json:
-        say_json(evaluation.to_dict() | ({"robustness": asdict(changes)} if changes else {}))
-        return
-    _say_evaluation(evaluation)
-    if changes:
-        _say_robustness(changes)
 
 
 def predict(
@@ -105,11 +66,12 @@ def predict(
                 say_json(asdict(each))
             elif csv:
                 numbers = *each.probabilities.values(), *each.scores.values(), each.familiarity
-                say_row(each.path, each.label, *(round(number, 6) for number in numbers))
+                say_row(each.path, "|".join(each.labels), *(round(number, 6) for number in numbers))
             elif each.label is None:
                 say(f"{each.path}: none of these (familiarity {each.familiarity:.2f})")
             else:
-                say(f"{each.path}: {each.label} ({each.probabilities[each.label]:.1%})")
+                labels = ", ".join(f"{label} ({each.probabilities[label]:.1%})" for label in each.labels)
+                say(f"{each.path}: {labels or 'no label'}")
     return status
 
 
@@ -135,26 +97,3 @@ def export(
 
     for line in write(capsulate.load(model), out, int8=int8, data=data, reject=reject).lines:
         say(line)
-
-
-def _say_evaluation(evaluation: "Evaluation") -> None:
-    say(f"Accuracy: {evaluation.accuracy:.2%} of {evaluation.images:,} images")
-    say(f"Balanced accuracy: {evaluation.balanced_accuracy:.2%}")
-    classes, recall = evaluation.classes, evaluation.recall
-    has_matrix = len(classes) <= _MOST_CLASSES_IN_A_MATRIX
-    rows: list[list[object]] = [["#", "Class", "Images", "Recall"]]
-    rows[0] += [f"as #{number}" for number in range(len(classes))] if has_matrix else ["Most often mistaken for"]
-    for label, (name, counts) in enumerate(zip(classes, evaluation.confusion, strict=True)):
-        mistakes, other = max(((count, i) for i, count in enumerate(counts) if i != label), default=(0, 0))
-        confusion = counts if has_matrix else [f"{classes[other]} ({mistakes})" if mistakes else ""]
-        rows.append([label, name, sum(counts), "" if recall[name] is None else f"{recall[name]:.1%}", *confusion])
-    say()
-    say_table(rows, text_columns=2)
-    if not has_matrix:
-        say("--json gives the whole confusion matrix.")
-
-
-def _say_robustness(changes: "Robustness") -> None:
-    for title, curve in ("Rotation", changes.rotation), ("Shift", changes.shift), ("Scale", changes.scale):
-        say()
-        say_table([[title, *curve], ["Accuracy", *(f"{accuracy:.1%}" for accuracy in curve.values())]])

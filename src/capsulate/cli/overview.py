@@ -63,6 +63,7 @@ def data(
 
 def models() -> None:
     """List the models and the shipped recipes, with their sizes."""
+    from capsulate.models.registry import RECIPES
     from capsulate.study.sizes import recipe_sizes
 
     rows = [["Recipe", "Model", "Data", "Input", "Parameters", "Published"]]
@@ -78,6 +79,7 @@ def models() -> None:
                 each.published,
             ]
         )
+    rows += [["", name, "", "", "registered", ""] for name in RECIPES]
     say_table(rows, text_columns=4)
 
 

@@ -51,7 +51,7 @@ def sweep(
     iterations: Words = None,
     max_iterations: Whole | None = None,
     variants: Words = None,
-    seeds: Whole = 3,
+    seeds: Whole | None = None,
     threshold: float | None = None,
     jobs: Whole = 1,
     no_controls: bool = False,
@@ -59,7 +59,7 @@ def sweep(
     no_report: bool = False,
     flags: SweepFlags = None,
 ) -> None:
-    """Compare routing schedules over variants and seeds. The same command goes on after a stop.
+    """Compare routing schedules and controls over variants, seeds and folds. The same command goes on after a stop.
 
     Args:
         data: As for train
@@ -67,7 +67,7 @@ def sweep(
         iterations: Schedules, as 222 212 112. Default: the model's own
         max_iterations: Also every schedule with at most so many iterations in a layer
         variants: Variants, as hasani normalized
-        seeds: How many, counted from --seed. Default 3
+        seeds: How many, counted from --seed. Default 3, or 1 with --folds
         threshold: The validation accuracy to which epochs and time are counted, as 0.87. Default: near the best
         jobs: How many runs share the cores or GPUs at once. Default 1
         no_controls: Leave out the models without capsules, and the schedule without routing
@@ -88,10 +88,13 @@ def sweep(
         report=not no_report,
         **given(flags),
     ).table
-    say(f"Threshold: {table.threshold:.1%} validation accuracy. Mean ± standard deviation over seeds.")
+    over = "folds" if table.has_folds else "seeds"
+    say(f"Threshold: {table.threshold:.1%} validation accuracy. Mean ± standard deviation over {over}.")
     say_table(table.text_rows())
     for line in ["", *table.verdict()]:
         say(line)
+    if table.has_folds:
+        say(f"Tables and plots of all folds together: {out / 'evaluations'}")
 
 
 def report(folder: Path, /, *, data: str | None = None) -> None:
@@ -114,6 +117,9 @@ def _summarize(run: "Run") -> None:
         say(f"Run: {run.path}")
         for title, key in ("Validation", "val_accuracy"), ("Test", "test_accuracy"):
             if metrics[key] is not None:
+                if (f1 := metrics.get(key.replace("accuracy", "macro_f1"))) is not None:
+                    say(f"{title} exact match: {metrics[key]:.2%}, macro F1: {f1:.3f}")
+                    continue
                 clean = metrics.get(f"{key}_without_duplicates")
                 say(
                     f"{title} accuracy: {metrics[key]:.2%}"

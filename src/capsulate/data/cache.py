@@ -27,11 +27,13 @@ class Held(NamedTuple):
 
 
 @contextmanager
-def cache_folder() -> Iterator[Path]:
-    """It exists, and a failure to write there gets a message."""
-    import pooch
+def cache_folder(usual: str | None = None) -> Iterator[Path]:
+    """It exists, and a failure to write there gets a message. `usual` stands in for the user's cache folder."""
+    if not (chosen := os.environ.get("CAPSULATE_CACHE") or usual):
+        import pooch
 
-    folder = Path(os.environ.get("CAPSULATE_CACHE") or pooch.os_cache("capsulate") / "decoded").expanduser().absolute()
+        chosen = str(pooch.os_cache("capsulate") / "decoded")
+    folder = Path(chosen).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
         yield folder

@@ -11,7 +11,7 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.dataset import Skipped
+from capsulate.data.dataset import Redraw, Skipped
 from capsulate.data.paths import natural_key
 from capsulate.data.preprocessing import Preprocessing
 
@@ -93,6 +93,9 @@ class Catalog:
     """How a well-known dataset is read by default."""
     grouped_by_column: bool = False
     has_table: bool = False
+    has_several: bool = False
+    """Whether it has several labels by its nature, so that nobody need ask for them."""
+    redraw: Redraw | None = None
 
 
 def classes_in(label: Label) -> tuple[str, ...]:

@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
@@ -15,6 +15,9 @@ from capsulate.data.copies import Copies
 from capsulate.data.preprocessing import Preprocessing
 
 _BYTES_AT_ONCE = 2**24
+
+# For a benchmark that is drawn afresh: from held images and their labels to others with the same labels.
+Redraw = Callable[[Tensor, Tensor, torch.Generator], Tensor]
 
 
 class Skipped(NamedTuple):
@@ -58,6 +61,13 @@ class Split:
         size = size or _BYTES_AT_ONCE // math.prod(self.shape[1:]) + 1
         return (self[start : start + size] for start in range(0, len(self), size))
 
+    def rarities(self) -> Tensor:
+        """[N]: one over the size of each image's class, or of its rarest one. Images without a label are a class."""
+        if self.labels.ndim == 1:
+            return 1 / self.labels.bincount()[self.labels]
+        rows = torch.cat([self.labels, 1 - self.labels.amax(1, keepdim=True)], 1)
+        return (rows / rows.sum(0).clamp_min(1)).amax(1)
+
     def at_most(self, count: int) -> "Split":
         """Images from all over the split, in their order."""
         return self if len(self) <= count else self.taken(torch.arange(count) * len(self) // count)
@@ -92,6 +102,7 @@ class Dataset:
     test: Split | None
     skipped: tuple[Skipped, ...] = ()
     copies: Copies = field(default_factory=Copies)
+    redraw: Redraw | None = None
 
     @property
     def splits(self) -> dict[str, Split]:

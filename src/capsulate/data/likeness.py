@@ -49,8 +49,8 @@ def find_copies(held: NDArray[np.uint8], rows: Rows) -> Rows:
     distances, nearest = tree.query(points[order], _NEIGHBOURS + 1, distance_upper_bound=_COARSE_ERROR * _COARSE_SIDE)
     own, rank = np.nonzero(np.isfinite(distances))
     near = np.unique(np.sort([order[own], nearest[own, rank]], 0).T @ [len(points), 1])
-    proposed = rows[firsts].take(np.stack([near // len(points), near % len(points)]))
-    proposed = proposed[:, proposed[0] != proposed[1]]
+    proposed = np.stack([rows[firsts[each]] for each in (near // len(points), near % len(points))])
+    proposed = proposed.compress(np.not_equal(*proposed), 1)
     for start in range(0, proposed.shape[1], step):
         some = proposed[:, start : start + step]
         pairs.append(some[:, _are_copies(*(torch.from_numpy(held[each]) for each in some)).numpy()])

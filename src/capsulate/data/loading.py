@@ -89,7 +89,14 @@ def load_dataset(
     train, val, test = (_split(parts[split], classes) if parts.get(split) else None for split in _ORDER)
     assert train is not None
     preprocessing, skipped = replace(preprocessing, channels=held.shape[1]), (*catalog.skipped, *unreadable)
-    return Dataset(short_name(location), location, classes, preprocessing, train, val, test, skipped, copies)
+    redraw = (
+        catalog.redraw
+        if preprocessing == catalog.usual and not (options.limit or options.per_class or options.folds)
+        else None
+    )
+    if catalog.redraw and not redraw:
+        console.warn(f"With these options the training images of {location} are fixed, and not drawn afresh.")
+    return Dataset(short_name(location), location, classes, preprocessing, train, val, test, skipped, copies, redraw)
 
 
 def load_split(
@@ -130,6 +137,7 @@ def _catalog_as_remembered(location: str, reading: Mapping[str, Any], remembered
     options = Reading(**{**remembered, **reading})
     try:
         catalog = read_catalog(location, options)
+        require(options.multi_label or not catalog.has_several, f"{location} has several labels, and this model one.")
         return replace(catalog, parts=grouped(catalog, options.group))
     except UnfitOptionError as error:
         if error.option in reading or error.option not in remembered:

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 import numpy as np
 
+from capsulate import console
 from capsulate.data.catalog import Catalog, Part
 from capsulate.data.decoding import quiet_pillow
 from capsulate.data.options import DataOptions
@@ -30,6 +31,10 @@ def choose_preprocessing(
         size = (usual.height, usual.width) if usual else _suitable_size(_sizes(train), side)
         least = max(min(size), min_side)
         height, width = (each * least // min(size) for each in size)
+        if least > min(size):
+            console.notify(
+                f"The network cannot read {size[0]}×{size[1]}, so the images are enlarged to {height}×{width}."
+            )
     if options.color != "auto":
         channels = 1 if options.color == "grey" else 3
     elif usual:

@@ -2,19 +2,22 @@
 
 import math
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cached_property
 from pathlib import Path
 
+import numpy as np
+from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import Preprocessing, Split
+from capsulate.data import ImageSource, Preprocessing, Split
 from capsulate.files import Place
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.model_file import Contents, read_model, write_model
-from capsulate.inference.predictor import Outputs, Predictor
+from capsulate.inference.predictor import CHUNK, Outputs, Predictor
 from capsulate.inference.scoring import Evidence, infer, quick_program
+from capsulate.inference.tasks import OneLabel
 from capsulate.lowered import Program
 from capsulate.models import Model
 from capsulate.validation import require
@@ -39,7 +42,7 @@ class Classifier(Predictor):
         require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
         self._familiarity: Familiarity | None = None
         self._source: Path | None = None
-        self._remembered = {}
+        self._remembered, self._task = {}, OneLabel()
 
     @property
     def model(self) -> Model:
@@ -58,9 +61,26 @@ class Classifier(Predictor):
     def _infer(self, images: Tensor | Split) -> Evidence:
         return infer(self._model, images, self.preprocessing, self._program if self._is_private else None)
 
+    def _decided(self, logits: Tensor) -> Tensor:
+        return self._task.decide(self._task.probabilities(logits.double(), self.temperature))
+
     def save(self, path: str | Path) -> None:
-        contents = self._model, self.classes, self.preprocessing, self.temperature, self._familiarity, self._remembered
-        write_model(Path(path), Contents(*contents), self._model.state_dict())
+        fitted = self.temperature, self._familiarity, self._remembered, self._task
+        write_model(
+            Path(path), Contents(self._model, self.classes, self.preprocessing, *fitted), self._model.state_dict()
+        )
+
+    def embed(self, images: ImageSource | Iterable[ImageSource]) -> NDArray[np.float32]:
+        """[N, features], for the images that `predict` takes. docs/deploying.md says what each model's features are."""
+        sources, parts = list(self._sources(images)), []
+        require(sources, "Give at least one image.")
+        with console.progress("Embedding", len(sources)) as advance:
+            for start in range(0, len(sources), CHUNK):
+                with console.silenced():
+                    held, _ = self._decoded(sources[start : start + CHUNK], start, None)
+                    parts.append(self._infer(held[self.preprocessing]).features.numpy())
+                advance(len(parts[-1]))
+        return np.concatenate(parts)
 
     def export(self, path: str | Path, *, int8: bool = False, data: Place | None = None, reject: bool = False) -> float:
         """Write NAME.onnx, or NAME.c and its header, and check it against the model.
@@ -79,6 +99,7 @@ class Classifier(Predictor):
         return exported.difference
 
     def _require_threshold(self) -> None:
+        require(not self._task.several, "A model of several labels cannot reject. It may give an image no label.")
         require(
             self._familiarity is not None,
             "This model has no threshold to reject by: a run finds one as it ends. Finish its run or, if it is "
@@ -91,7 +112,7 @@ class Classifier(Predictor):
 
     def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
         logits, features = self._infer(images[self.preprocessing])
-        probabilities = (logits.double() / self.temperature).softmax(1)
+        probabilities = self._task.probabilities(logits.double(), self.temperature)
         require(
             math.isfinite(logits.sum()), "The model's output is not finite. Its weights are damaged; train it again."
         )
@@ -99,13 +120,15 @@ class Classifier(Predictor):
             familiarity = known(probabilities, features)
         else:
             familiarity = probabilities.amax(1)
-        return Outputs(logits.argmax(1), self._model.scores(logits), probabilities, familiarity)
+        return Outputs(
+            self._task.decide(probabilities), self._task.scores(self._model, logits), probabilities, familiarity
+        )
 
 
 def read_classifier(path: str | os.PathLike[str]) -> Classifier:
     """From a model file, or a run folder that holds one."""
-    model, classes, preprocessing, temperature, familiarity, reading = read_model(Path(path))
+    model, classes, preprocessing, temperature, familiarity, reading, task = read_model(Path(path))
     classifier = Classifier(model, classes, preprocessing, temperature)
     classifier._familiarity, classifier._source, classifier._is_private = familiarity, Path(path).absolute(), True
-    classifier._remembered = reading
+    classifier._remembered, classifier._task = reading, task
     return classifier

@@ -1,6 +1,7 @@
 """Several classifiers that answer together."""
 
 from collections.abc import Iterable, Mapping
+from statistics import fmean
 from typing import Literal
 
 import torch
@@ -10,6 +11,7 @@ from capsulate.data import Preprocessing, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.predictor import Outputs, Predictor
+from capsulate.inference.tasks import SeveralLabels
 from capsulate.validation import conform, require
 
 Combination = Literal["probabilities", "scores"]
@@ -34,6 +36,13 @@ class Ensemble(Predictor):
                     f"Models 1 and {number} have different classes: only one knows {', '.join(map(repr, odd[:5]))}. "
                     "Train an ensemble's members on the same classes."
                 )
+        self._task, thresholds = self.members[0]._task, [each for member in self.members if (each := member.thresholds)]
+        if thresholds:
+            require(
+                len(thresholds) == len(self.members), "Only some of these models give several labels. Join one kind."
+            )
+            require(self.combine == "probabilities", "Several labels go by probabilities. Leave out --combine.")
+            self._task = SeveralLabels(0, tuple(fmean(each[name] for each in thresholds) for name in self.classes))
 
     @property
     def _preprocessings(self) -> list[Preprocessing]:
@@ -53,4 +62,4 @@ class Ensemble(Predictor):
         total, mean = torch.stack(scores).sum(0), torch.stack(probabilities).mean(0)
         if self.combine == "scores":
             return Outputs(total.argmax(1), total, mean, familiarity)
-        return Outputs(mean.argmax(1), total / len(self.members), mean, familiarity)
+        return Outputs(self._task.decide(mean), total / len(self.members), mean, familiarity)

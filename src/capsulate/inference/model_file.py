@@ -11,6 +11,7 @@ from capsulate.data import Preprocessing
 from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
 from capsulate.inference.familiarity import Familiarity
+from capsulate.inference.tasks import Task, stored_task
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, create_model
 
@@ -27,10 +28,11 @@ class Contents(NamedTuple):
     temperature: float
     familiarity: Familiarity | None
     reading: dict[str, Any]  # the options by which its training data was read
+    task: Task
 
 
 def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]) -> None:
-    model, classes, preprocessing, temperature, familiarity, reading = contents
+    model, classes, preprocessing, temperature, familiarity, reading, task = contents
     description = {
         "format": FORMAT,
         "model": model.name,
@@ -39,6 +41,7 @@ def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]
         "preprocessing": preprocessing.to_dict(),
         "temperature": temperature,
         "reading": reading,
+        "task": asdict(task),
     }
     write_tensors(path, "model", description, weights | dict(zip(_FAMILIARITY, familiarity or (), strict=False)))
 
@@ -58,6 +61,7 @@ def read_model(path: Path) -> Contents:
             raise TypeError("its backbone")  # which would be fetched
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
         reading = Reading(**description.get("reading", {"as_is": True})).reading()  # as format 1 read its data
+        task = stored_task(description.get("task"))
         with torch.random.fork_rng(devices=[]):
             model = create_model(
                 description["model"], preprocessing.input_shape, len(classes), **description["options"]
@@ -70,4 +74,4 @@ def read_model(path: Path) -> Contents:
         is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
         cause = "was trained with another backbone" if is_own else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
-    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity, reading)
+    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity, reading, task)

@@ -4,7 +4,8 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -27,12 +28,13 @@ from capsulate.data import (
 from capsulate.data.catalog import SplitName
 from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
+from capsulate.evaluation import Answers, Evaluation
 from capsulate.inference.familiarity import THRESHOLD
-from capsulate.inference.metrics import Evaluation
+from capsulate.inference.tasks import SeveralLabels, Task
 from capsulate.ops import use_backend
 from capsulate.validation import from_mapping, require
 
-_CHUNK = 256
+CHUNK = 256
 _PIXELS_WORTH_A_KERNEL = 20_000
 _CHANNEL_COUNTS = range(1, 5)
 
@@ -48,10 +50,12 @@ class Prediction:
     probabilities: dict[str, float]
     familiarity: float = 1.0
     """From 0 to 1: the higher, the more like the training images. `reject` draws its line at 0.5."""
+    labels: tuple[str, ...] = field(default=(), compare=False)
+    """From a model of several labels, all that pass their thresholds; `label` is then the likeliest class."""
 
 
 class Outputs(NamedTuple):
-    labels: Tensor  # [N]
+    labels: Tensor  # as its task decides: [N] or [N, classes]
     scores: Tensor  # [N, classes]
     probabilities: Tensor  # [N, classes]
     familiarity: Tensor  # [N]
@@ -60,6 +64,16 @@ class Outputs(NamedTuple):
 class Predictor(ABC):
     classes: tuple[str, ...]
     _remembered: dict[str, Any]  # how its training data was read
+    _task: Task
+
+    @property
+    def thresholds(self) -> dict[str, float] | None:
+        """For a model of several labels, the probability from which each class is given."""
+        return (
+            dict(zip(self.classes, self._task.thresholds, strict=True))
+            if isinstance(self._task, SeveralLabels)
+            else None
+        )
 
     @property
     @abstractmethod
@@ -111,7 +125,7 @@ class Predictor(ABC):
         if not reject:
             return predictions
         self._require_threshold()
-        return (replace(each, label=None) if each.familiarity < THRESHOLD else each for each in predictions)
+        return (replace(each, label=None, labels=()) if each.familiarity < THRESHOLD else each for each in predictions)
 
     def _quickest_start(self, paths: Sequence[Path]) -> AbstractContextManager[None]:
         """For a process that predicts only these: the reference is done with a few before Numba has started."""
@@ -126,15 +140,16 @@ class Predictor(ABC):
         for arrival in arrivals:
             sources = list(self._sources(arrival))
             with console.progress("Predicting", len(sources)) as advance:
-                for start in range(0, len(sources), _CHUNK):
-                    chunk = sources[start : start + _CHUNK]
+                for start in range(0, len(sources), CHUNK):
+                    chunk = sources[start : start + CHUNK]
                     yield from self._predict_chunk(chunk, seen + start, on_unreadable)
                     advance(len(chunk))
             seen += len(sources)
 
-    def _predict_chunk(
+    def _decoded(
         self, chunk: list[Any], first: int, on_unreadable: Callable[[Skipped], None] | None
-    ) -> Iterator[Prediction]:
+    ) -> tuple[dict[Preprocessing, Tensor], list[int]]:
+        """The images that can be read, and their places in the chunk."""
         with console.silenced():
             decoded = {each: decode_images(chunk, each) for each in self._preprocessings}
         _, kept, skipped = next(iter(decoded.values()))
@@ -143,12 +158,25 @@ class Predictor(ABC):
             if on_unreadable is None:
                 raise CapsulateError(f"Cannot read {name}: {reason}.")
             on_unreadable(Skipped(name, reason))
+        return {key: value.images for key, value in decoded.items()}, kept
+
+    def _predict_chunk(
+        self, chunk: list[Any], first: int, on_unreadable: Callable[[Skipped], None] | None
+    ) -> Iterator[Prediction]:
+        images, kept = self._decoded(chunk, first, on_unreadable)
         if kept:
             with console.silenced():
-                outputs = self._outputs({key: value.images for key, value in decoded.items()})
-            for index, label, *values, familiarity in zip(kept, *(tensor.tolist() for tensor in outputs), strict=True):
+                outputs = self._outputs(images)
+            for index, decided, *values, familiarity in zip(kept, *(each.tolist() for each in outputs), strict=True):
                 scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
-                yield Prediction(_path(chunk[index]), self.classes[label], scores, probabilities, familiarity)
+                if self._task.several:
+                    label, labels = (
+                        max(probabilities, key=probabilities.__getitem__),
+                        tuple(compress(self.classes, decided)),
+                    )
+                else:
+                    label, labels = self.classes[decided], (self.classes[decided],)
+                yield Prediction(_path(chunk[index]), label, scores, probabilities, familiarity, labels)
 
     def evaluate(self, data: Data, split: SplitName | None = None, **reading: Any) -> Evaluation:
         """Score one of the data's own splits: by default test, else val, else all of its images.
@@ -162,13 +190,15 @@ class Predictor(ABC):
             splits = {first: self._load(source, first, split, reading)}
             with console.silenced():  # the same warnings again
                 splits |= {each: self._load(source, each, split, reading) for each in others}
-        return Evaluation.of(self._outputs(splits).labels, splits[first].labels, self.classes)
+        outputs = self._outputs(splits)
+        return Evaluation._from(Answers.of(splits[first], self.classes, outputs.labels, outputs.probabilities))
 
     def _load(
         self, data: Data, preprocessing: Preprocessing, split: SplitName | None, reading: dict[str, Any]
     ) -> Split:
         given = {name: value for name, value in reading.items() if value is not None}
         from_mapping(Reading, given, "option")
+        given["multi_label"] = self._task.several
         with on_disk(data) as source:
             return load_split(source, preprocessing, self.classes, split, given, self._remembered)
 

@@ -54,6 +54,10 @@ class Calls:
         rows, scales = quantizing.by_rows(weight) if self.levels else (weight, weight.new_ones(len(weight)))
         return f"{self.constant('weights', rows)}, {self.constant('scales', scales)}"
 
+    def answer_several(self, offset: float, temperature: float) -> Call:
+        line = f"return answer_several(&logits, {offset:.8e}f, {temperature:.8e}f, probabilities);"
+        return Call(files=["answer_several.c"], lines=[line])
+
     def answer(self, temperature: float, familiarity: tuple[Tensor, Tensor] | None) -> Call:
         """From the tensors `logits` and, to reject by, `features`."""
         lines = [f"const int best = answer(&logits, {temperature:.8e}f, probabilities);"]

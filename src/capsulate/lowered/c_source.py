@@ -46,6 +46,7 @@ def write_c(
     steps: Sequence[str],
     levels: Mapping[Buffer, Levels],
     familiarity: tuple[Tensor, Tensor] | None,
+    several: tuple[float, Sequence[float]] | None = None,
 ) -> CSource:
     """Every name that it shows to a linker begins with `prefix`.
 
@@ -53,6 +54,7 @@ def write_c(
         steps: How to prepare an image, for the header.
         levels: Of the buffers that hold bytes. With any, the weights are int8.
         familiarity: The classes' mean features and their precisions, to reject by.
+        several: Where an image may have several labels, the logit of an even chance, and each class's threshold.
     """
     writer = Calls(levels and {**levels, program.image: PIXELS})
     calls = [writer.of(operation) for operation in program.operations]
@@ -72,7 +74,7 @@ def write_c(
         lines += [declared(f"out{index}", buffer) for index, buffer in enumerate(operation.outputs)]
         lines += [f"void *const scratch = memory + {offsets[step]};"] if call.scratch else []
         body += ["{", *(f"    {line}" for line in lines + call.lines), "}"]
-    ending = writer.answer(temperature, familiarity)
+    ending = writer.answer_several(several[0], temperature) if several else writer.answer(temperature, familiarity)
     body += [declared("logits", program.logits), *[declared("features", program.features)] * bool(familiarity)]
     body += ending.lines
     files = ["tensor.c", *(file for call in (*calls, ending) for file in call.files)]
@@ -86,6 +88,7 @@ def write_c(
         "sizes": sizes,
         "steps": steps,
         "rejects": bool(familiarity),
+        "thresholds": [f"{each:.8e}f" for each in several[1]] if several else [],
         "definitions": list(dict.fromkeys(writer.definitions)),
         "sources": [(C_FILES / name).read_text(encoding="utf-8") for name in dict.fromkeys(files)],
         "arrays": ["\n".join(_array(*constant)) for constant in writer.constants.items()],

@@ -27,8 +27,8 @@ class AttentionPooling(RefinedProbe):
 
     def __init__(self, input_shape: Shape, classes: int, options: AttentionPoolingOptions) -> None:
         super().__init__(input_shape, classes, options)
-        width = self.trunk.width
-        queries = round(options.capsule_weights(width, classes) / (width + _POSE_ENTRIES * (width + classes))) or 1
+        width, count = self.trunk.width, options.sized_for or classes
+        queries = round(options.capsule_weights(width, count) / (width + _POSE_ENTRIES * (width + count))) or 1
         self.attention, self.values = nn.Linear(width, queries), nn.Linear(width, queries * _POSE_ENTRIES)
         self.head = nn.Linear(queries * _POSE_ENTRIES, classes)
 

@@ -24,7 +24,7 @@ class ConvolutionalNetwork(SoftmaxModel):
     def __init__(self, input_shape: Shape, classes: int, options: TrunkOptions) -> None:
         trunk, channels, smallest_side = build_trunk(input_shape, options)
         super().__init__(input_shape, classes, options, smallest_side)
-        width = _matching_width(channels, classes, options)
+        width = _matching_width(channels, options.sized_for or classes, options)
         layers = enumerate(options.geometry() or [(1, 1, 0)])
         self.trunk = trunk
         self.convolutional = nn.Sequential(*(activated(width if i else channels, width, *layer) for i, layer in layers))

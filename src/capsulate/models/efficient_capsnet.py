@@ -78,7 +78,7 @@ class _NorbDecoder(Module):
     def forward(self, poses: Tensor, chosen: Tensor) -> Tensor:
         present = chosen if chosen.ndim == 2 else F.one_hot(chosen, poses.shape[1])
         drawn = self.layers(self.first((poses * present[..., None]).flatten(1)).view(-1, 1, 8, 8)).sigmoid()
-        return F.interpolate(drawn, self.shape[1:], mode="bilinear")  # type: ignore[no-any-return]
+        return F.interpolate(drawn, self.shape[1:], mode="bilinear")
 
 
 class EfficientCapsNet(Model):

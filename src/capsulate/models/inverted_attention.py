@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal
+from typing import Literal, cast
 
 import torch
 from torch import Tensor
@@ -78,7 +78,7 @@ class InvertedAttentionNetwork(Model):
     def _poses(self, images: Tensor) -> Tensor:
         """Of the classes, [N, classes, 16]."""
         features = self.primary(self.trunk(self.prepare(images)))
-        poses = [self.primary_norm(features.movedim(1, 3).unflatten(3, (-1, _SIZE)))]
+        poses: list[Tensor] = [self.primary_norm(features.movedim(1, 3).unflatten(3, (-1, _SIZE)))]
 
         def routed(layer: int, earlier: Tensor | None = None, iterations: int | None = None) -> Tensor:
             below = poses[layer].flatten(1, 3)[:, None, None] if layer == len(self.layers) - 1 else poses[layer]
@@ -91,7 +91,7 @@ class InvertedAttentionNetwork(Model):
             poses.append(routed(layer, None, None if self.options.sequential else 1))
         # Then all layers step at once, each from the last iteration's poses. A step rises one layer an iteration,
         # so those that could no longer reach the classes are left out.
-        for left in reversed(range(0 if self.options.sequential else self.layers[-1].iterations - 1)):  # type: ignore[operator, arg-type]
+        for left in reversed(range(0 if self.options.sequential else cast(int, self.layers[-1].iterations) - 1)):
             for layer in reversed(range(len(self.layers))[-1 - left :]):
                 poses[layer + 1] = routed(layer, poses[layer + 1], 1)
         return poses[-1].flatten(1, 3)

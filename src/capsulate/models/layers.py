@@ -27,6 +27,9 @@ class LayerOptions(Options):
     strides: tuple[int, ...] = option("Architecture", "The stride of each", (), within=(1, 16))
     padding: tuple[int, ...] = option("Architecture", "The padding of each, or one for all", (), within=(0, 15))
     label_smoothing: float = option("Architecture", "For cross-entropy", 0.0, within=(0, 0.9))
+    sized_for: int | None = option(
+        "Architecture", "Size a control as for so many classes, as --from does", within=(1, 1_000_000)
+    )
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -68,6 +71,7 @@ class RoutingOptions(LayerOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        require(self.sized_for is None, "sized_for has no effect on capsules. Leave it out.")
         layers, spread = len(self.types), self.rule.loss == "spread"
         require(spread or not self.spread_margins, "spread_margins has no effect on cross-entropy. Leave it out.")
         require(not (spread and self.label_smoothing), "label_smoothing has no effect on the spread loss. Set it to 0.")

@@ -15,6 +15,7 @@ from capsulate.data import Data, Split, warp
 from capsulate.data.catalog import SplitName
 from capsulate.inference import Classifier
 from capsulate.inference.scoring import infer_logits
+from capsulate.inference.tasks import is_right
 from capsulate.nn import Capsules, VectorClassCapsules
 from capsulate.nn.matrix import RoutedCapsules
 from capsulate.ops import length, observe_assignments
@@ -73,9 +74,10 @@ class _Recorder:
         self.weight: dict[int, float] = defaultdict(float)
         self.highest_activation = torch.zeros(())
 
-    def note_children(self, children: Capsules | Tensor) -> None:
+    def note_children(self, children: Capsules | Tensor, earlier: Tensor | None = None, *_: object) -> None:
         activations = children.activations if isinstance(children, Capsules) else length(children)
-        self.highest_activation, self.iteration = self.highest_activation.maximum(activations.amax(0).cpu()), 0
+        self.highest_activation = self.highest_activation.maximum(activations.amax(0).cpu())
+        self.iteration *= earlier is not None
 
     def note_assignments(self, assignments: Tensor) -> None:
         index, self.iteration = self.iteration, self.iteration + 1
@@ -116,7 +118,7 @@ def inspect_routing(
     def enter(layer: Any, inputs: tuple[Any, ...]) -> None:
         nonlocal current
         current = recorders[layer]
-        current.note_children(inputs[0])
+        current.note_children(*inputs)
 
     batches = chosen.batches(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1)
     inputs = [model.encode(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
@@ -126,14 +128,14 @@ def inspect_routing(
         held.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
         for batch in inputs:
             model.capsules(batch)
-    routed = infer_logits(model, torch.cat(inputs), preprocessing).argmax(1)
+    routed = classifier._decided(infer_logits(model, torch.cat(inputs), preprocessing))
     with _without_routing(layers.values()):
-        unrouted = infer_logits(model, torch.cat(inputs), preprocessing).argmax(1)
+        unrouted = classifier._decided(infer_logits(model, torch.cat(inputs), preprocessing))
     return RoutingInspection(
         len(chosen),
         tuple(recorders[layer].result(name) for name, layer in layers.items()),
-        int((routed != unrouted).sum()),
-        *(int((predicted == chosen.labels).sum()) / len(chosen) for predicted in (routed, unrouted)),
+        int((~is_right(routed, unrouted)).sum()),
+        *(int(is_right(predicted, chosen.labels).sum()) / len(chosen) for predicted in (routed, unrouted)),
     )
 
 
@@ -157,9 +159,9 @@ def robustness(
             for batch in chosen.batches(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
-                    predicted.append(classifier._infer(images).logits.argmax(1))
+                    predicted.append(classifier._decided(classifier._infer(images).logits))
             advance(1)
-            return int((torch.cat(predicted) == chosen.labels).sum()) / len(chosen)
+            return int(is_right(torch.cat(predicted), chosen.labels).sum()) / len(chosen)
 
         return Robustness(
             len(chosen),

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import Any
 
+from capsulate.nn.routing import routing_for
 from capsulate.study.table import CONTROLS, configuration_name
 from capsulate.training.presets import compose
 from capsulate.training.recipe import Recipe
@@ -22,7 +23,8 @@ def configurations(
     """By name, each checked and each once."""
     require(base.model not in CONTROLS, f"The {base.model} model has no routing to sweep. It joins as a control.")
     require(not (controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls.")
-    schedules, own = list(schedules), getattr(base.options(), "iterations", ())
+    schedules, own = list[Any](schedules), getattr(base.options(), "iterations", ())
+    require(own or up_to is None, f"The {base.model} model has no iterations. Leave out --max-iterations.")
     if up_to is not None:
         require(up_to >= 1, f"max_iterations must be at least 1, not {up_to}.")
         require(up_to ** len(own) <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
@@ -31,11 +33,14 @@ def configurations(
     def changed(**changes: Any) -> Recipe:
         return compose(base.given(), read_settings(changes)).described(base.architecture.get("backbone_description"))
 
-    schedules = schedules or [own]
+    schedules = schedules or [own or None]
     first: Any = changed(iterations=schedules[0]).options()
-    schedules += [(1,) * len(first.iterations)] * controls
-    names: Sequence[str | None] = list(variants) or [base.variant]
-    recipes = [changed(variant=variant, iterations=schedule) for variant in names for schedule in schedules]
+    schedules += [(1,) * len(first.iterations)] * (controls and bool(own))
+    recipes = []
+    for variant in list(variants) or [base.variant]:
+        iterates = not variant or routing_for(variant).takes_iterations
+        for schedule in schedules if iterates else [(1,) * len(first.iterations)]:
+            recipes.append(changed(variant=variant, iterations=schedule))
     if controls and base.backbone:
         recipes += [changed(model="linear-probe"), changed(model="attention-pooling", types=first.types)]
     elif controls:
@@ -49,9 +54,14 @@ def configurations(
 def runs_of(named: dict[str, Recipe], seeds: int) -> dict[str, Recipe]:
     """By folder name. A whole seed comes first, so that a sweep which is cut short still compares everything."""
     require(seeds >= 1, f"seeds must be at least 1, not {seeds}.")
-    require(seeds * len(named) <= MOST_RUNS, f"A sweep holds at most {MOST_RUNS:,} runs. Use fewer --seeds.")
+    folds = range(1, count + 1) if (count := next(iter(named.values())).folds) else [0]
+    too_many = f"A sweep holds at most {MOST_RUNS:,} runs. Use fewer --seeds."
+    require(seeds * len(folds) * len(named) <= MOST_RUNS, too_many)
     return {
-        f"{name}-seed{recipe.seed + offset}": replace(recipe, seed=recipe.seed + offset)
+        f"{name}-seed{recipe.seed + offset}{f'-fold{fold}' if fold else ''}": replace(
+            recipe, seed=recipe.seed + offset, fold=fold or None
+        )
         for offset in range(seeds)
+        for fold in folds
         for name, recipe in named.items()
     }

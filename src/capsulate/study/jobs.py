@@ -25,17 +25,17 @@ from capsulate.training.run import RECIPE_FILE, Run
 
 
 class Worker:
-    """Trains one run after another. They differ in their data only by seed, so it keeps the last seed's."""
+    """Trains one run after another. They differ in their data only by seed and fold, so it keeps the last one's."""
 
     def __init__(self) -> None:
-        self.datasets: dict[int, Dataset] = {}
+        self.datasets: dict[tuple[int, int | None], Dataset] = {}
 
     def finish(self, folder: Path, recipe: Recipe) -> Run:
-        if recipe.seed not in self.datasets:
+        if (key := (recipe.seed, recipe.fold)) not in self.datasets:
             self.datasets.clear()
             with console.silenced():
-                self.datasets[recipe.seed] = dataset_of(recipe)
-        dataset = self.datasets[recipe.seed]
+                self.datasets[key] = dataset_of(recipe)
+        dataset = self.datasets[key]
         if (folder / RECIPE_FILE).exists():
             launch.resume(folder, Peers(), device=recipe.device, dataset=dataset, shared=folder.parent)
         else:

@@ -16,6 +16,10 @@ _DATASETS = {
     "cifar-10": (3, 32, 10),
     "belgium-tsc": (3, 40, 62),
     "yale-b": (1, 40, 38),
+    "multimnist": (1, 36, 10),
+    "affnist": (1, 40, 10),
+    "smallnorb": (2, 48, 5),
+    "smallnorb-azimuth": (2, 48, 5),
 }
 # Bhamidi and El-Sharkawy (2019). docs/models.md explains the three that differ.
 _PUBLISHED = {

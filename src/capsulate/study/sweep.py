@@ -3,22 +3,26 @@
 import json
 import math
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from capsulate import console
 from capsulate.data import Dataset
 from capsulate.data.options import GIVEN
 from capsulate.data.readers.given import keep_given
-from capsulate.errors import CapsulateError
-from capsulate.files import csv_text, locked, read_json, write_atomically, write_json
+from capsulate.evaluation import Answers, Evaluation
+from capsulate.evaluation.writing import comparisons_csv
+from capsulate.files import csv_text, locked, make_folder, read_json, write_atomically, write_json
 from capsulate.options import names_in
 from capsulate.study.grid import runs_of
 from capsulate.study.jobs import finish_all, threads_per_job
 from capsulate.study.table import Outcome, Table
+from capsulate.training.answers_file import read_answers
 from capsulate.training.devices import backend_of, choose_device, thread_count, training_on
 from capsulate.training.feature_file import discard_features
 from capsulate.training.feeds import FeatureFeed, OneImageFeed
@@ -32,6 +36,7 @@ from capsulate.validation import require
 
 FORMAT = 2
 SWEEP_FILE, TABLE_FILE, RUNS_FILE = "sweep.json", "table.csv", "runs.csv"
+COMPARISONS_FILE, EVALUATIONS_FOLDER = "comparisons.csv", "evaluations"
 _MOST_JOBS = 256
 _TIMED_STEPS = 3
 _SCORING_OVER_TRAINING = 1 / 3  # the cost of an image
@@ -63,6 +68,22 @@ class Sweep:
     def table(self) -> Table:
         return Table.of(map(Outcome.of, self.runs), self.description["threshold"])
 
+    def evaluations(self) -> dict[str, Evaluation]:
+        """By schedule or control, of the first seed. With folds, each image is answered by the fold that tested it."""
+        folds: dict[str, list[Answers]] = defaultdict(list)
+        outcomes = {run: Outcome.of(run) for run in self.runs}
+        first = min((each.seed for each in outcomes.values()), default=0)
+        for run, outcome in outcomes.items():
+            if outcome.seed == first and (answers := read_answers(run.path)):
+                own = answers.get("test") or answers["val"]
+                fold = {"fold": np.full(len(own), str(outcome.fold), object)} if outcome.fold else {}
+                folds[outcome.configuration].append(replace(own, columns={**own.columns, **fold}))
+        count = self.description["settings"].get("folds", 1)
+        return {name: Evaluation._from(Answers.joined(parts)) for name, parts in folds.items() if len(parts) == count}
+
+    def _repr_html_(self) -> str:
+        return self.table._repr_html_()
+
 
 def run_sweep(
     out: Path, base: Recipe, configurations: dict[str, Recipe], seeds: int, threshold: float | None, jobs: int
@@ -72,7 +93,8 @@ def run_sweep(
     runs = {out / name: recipe for name, recipe in runs_of(configurations, seeds).items()}
     if not (out / SWEEP_FILE).exists():
         require_unused(out)
-    dataset = dataset_of(base, to_train=True)
+    require(not base.fold, "A sweep runs every fold. Leave out fold.")
+    dataset = dataset_of(replace(base, fold=base.folds and 1), to_train=True)
     require(dataset.val is not None, "A sweep compares on validation images, and there are none. Set --val-fraction.")
     description = _describe(out, base, dataset, threshold)
     pending = {folder: recipe for folder, recipe in runs.items() if not (folder / METRICS_FILE).exists()}
@@ -80,10 +102,7 @@ def run_sweep(
     with thread_count(threads_per_job(jobs)):
         plans = ((make_plan(configurations[name], start_of(base), dataset=dataset), n) for name, n in counts.items())
         seconds = sum(count * _seconds_of(plan) for plan, count in plans) / max(1, min(jobs, len(pending)))
-    try:
-        out.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise CapsulateError(f"Cannot make {out}: {error.strerror}. Choose another --out.") from error
+    make_folder(out)
     with locked(out):
         write_json(out / SWEEP_FILE, description)
         keep_given(dataset.source, out)
@@ -101,6 +120,11 @@ def run_sweep(
         table = sweep.table
         write_atomically(out / TABLE_FILE, csv_text(table.csv_rows()))
         write_atomically(out / RUNS_FILE, csv_text(table.run_rows()))
+        if comparisons := table.comparisons():
+            write_atomically(out / COMPARISONS_FILE, comparisons_csv(comparisons))
+        if base.folds:
+            for name, evaluation in sweep.evaluations().items():
+                evaluation.save(out / EVALUATIONS_FOLDER / name)
     return sweep
 
 

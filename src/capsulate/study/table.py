@@ -1,14 +1,17 @@
 """A sweep's figures: each run's, their mean and spread over seeds, and which schedule to choose."""
 
 import math
+import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-import numpy as np
-
+from capsulate.evaluation.comparison import Comparison, over_runs
+from capsulate.evaluation.statistics import t_quantile
+from capsulate.markup import html_table
+from capsulate.nn.routing import VARIANTS
 from capsulate.training.run import Run
 from capsulate.training.state import Epoch
 
@@ -22,15 +25,13 @@ FIGURES = {
     "test_accuracy": ("Test", ".2%"),
     "seconds_per_epoch": ("Seconds an epoch", ".2f"),
 }
-# Student's t at 97.5%, by degrees of freedom. Between entries its logarithm is nearly linear in their inverse.
-_T = {math.inf: 1.960, 10: 2.228, 5: 2.571, 3: 3.182, 2: 4.303, 1.5: 6.017, 1: 12.706}
 _LARGEST_GAP = 0.05  # or a schedule that fails on some seeds would hide in its own spread
 _DEFAULT_THRESHOLD = 0.98  # of the best accuracy
 
 
 def configuration_name(variant: str | None, iterations: Sequence[int] | None, model: str) -> str:
     """Such as `hasani-212`, `capsnet-3` or `cnn`."""
-    counts = iterations or ()
+    counts = iterations or () if variant not in VARIANTS or VARIANTS[variant].takes_iterations else ()
     schedule = ("" if all(count < 10 for count in counts) else ",").join(map(str, counts))
     return "-".join(filter(None, [variant or model, schedule]))
 
@@ -45,13 +46,16 @@ class Outcome:
     test_accuracy: float | None = None
     parameters: int = 0
     diverged: bool = False
+    fold: int | None = None
+    folds: int | None = None
 
     @classmethod
     def of(cls, run: Run) -> Self:
         recipe, metrics = run.recipe, run.metrics
         name = configuration_name(recipe.variant, recipe.iterations, recipe.model)
         diverged = metrics["stopped"] == "diverged"
-        return cls(name, recipe.seed, run.history, metrics["test_accuracy"], metrics["parameters"], diverged)
+        figures = metrics["test_accuracy"], metrics["parameters"], diverged
+        return cls(name, recipe.seed, run.history, *figures, recipe.fold, recipe.folds)
 
     @property
     def best(self) -> Epoch | None:
@@ -140,10 +144,33 @@ class Table:
     def run_rows(self) -> list[list[object]]:
         """As `csv_rows`, with a row for each run."""
         rows: list[list[object]] = [["schedule", "seed", "parameters", "epochs", "diverged", "threshold", *FIGURES]]
+        rows[0] += ["fold"] * self.has_folds
         for run in (outcome for row in self.rows for outcome in row.outcomes):
             facts = run.configuration, run.seed, run.parameters, len(run.history), int(run.diverged), self.threshold
-            rows.append([*facts, *map(_rounded, run.figures(self.threshold).values())])
+            rows.append([*facts, *map(_rounded, run.figures(self.threshold).values()), *[run.fold] * self.has_folds])
         return rows
+
+    def _repr_html_(self) -> str:
+        return html_table(self.text_rows(), self.verdict())
+
+    @property
+    def has_folds(self) -> bool:
+        return any(outcome.fold for row in self.rows for outcome in row.outcomes)
+
+    def comparisons(self) -> list[Comparison]:
+        """In test accuracy, of the schedule with routing that validates best against each control, run by run."""
+        unrouted = [row for row in self._schedules if re.search("-1+$", row.configuration)]
+        best = next((row for row in self._schedules if row not in unrouted), next(iter(unrouted), None))
+        controls = [row for row in self.rows if row.configuration in CONTROLS and not row.diverged]
+        found = []
+        for control in (row for row in unrouted + controls if best and row is not best):
+            assert best is not None
+            theirs = {(each.seed, each.fold): each.test_accuracy for each in control.outcomes}
+            pairs = ((each.test_accuracy, theirs.get((each.seed, each.fold))) for each in best.outcomes)
+            if differences := [a - b for a, b in pairs if a is not None and b is not None]:
+                overlap = 1 / (folds - 1) if (folds := best.outcomes[0].folds) else 0
+                found.append(over_runs(differences, overlap, (best.configuration, control.configuration)))
+        return found
 
     @property
     def _schedules(self) -> list[Row]:
@@ -173,8 +200,15 @@ class Table:
         if not level:
             return [*lines, "One seed cannot tell schedules apart, so none is recommended. Use --seeds 3."]
         if len(level) > 1:
-            lines.append(f"These seeds cannot tell it apart from {', '.join(level[1:])}.")
+            lines.append(
+                f"These {'folds' if self.has_folds else 'seeds'} cannot tell it apart from {', '.join(level[1:])}."
+            )
         lines.append(f"Recommended: {self.recommended}, the cheapest schedule that is not measurably worse.")
+        if comparisons := self.comparisons():
+            return [
+                *lines,
+                *(f"On the test {'folds' if self.has_folds else 'split'}, {each.conclusion}" for each in comparisons),
+            ]
         for control in (row for row in self.rows if row.configuration in CONTROLS and not row.diverged):
             if measurably_worse(control.accuracy, best.accuracy):
                 relation = "is measurably worse than the best schedule"
@@ -194,8 +228,7 @@ def measurably_worse(candidate: Estimate, best: Estimate) -> bool:
     if not first + second:
         return candidate.mean < best.mean
     freedom = (first + second) ** 2 / (first**2 / (candidate.seeds - 1) + second**2 / (best.seeds - 1))
-    critical = math.exp(np.interp(1 / freedom, [1 / entry for entry in _T], np.log(list(_T.values()))))
-    return best.mean - candidate.mean > critical * math.sqrt(first + second)
+    return best.mean - candidate.mean > t_quantile(freedom) * math.sqrt(first + second)
 
 
 def _row(name: str, outcomes: list[Outcome], threshold: float) -> Row:

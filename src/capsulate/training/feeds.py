@@ -33,8 +33,12 @@ class ImageFeed:
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         """This process's share of these training images, augmented."""
-        images, share = self.images[indices[self.peers.own]].to(self.device), (len(indices), self.peers.own)
-        return self.plan.recipe.augment(images, self.plan.dataset.preprocessing, generator, share)
+        dataset, own = self.plan.dataset, self.peers.own
+        if dataset.redraw:
+            images = dataset.redraw(dataset.train[indices], dataset.train.labels[indices.cpu()], generator)[own]
+        else:
+            images = self.images[indices[own]]
+        return self.plan.recipe.augment(images.to(self.device), dataset.preprocessing, generator, (len(indices), own))
 
     def evidence(self, split: Split) -> Evidence:
         """Of this process's share."""
@@ -89,7 +93,8 @@ class FeatureFeed:
         rows, chosen = self.views.flatten()[order], labels[order % len(labels)]
         centring.fit(self.file[rows[:_ROWS_FOR_CENTRING]].to(self.device))
         summary = torch.cat([centring.summary(self.file[each].to(self.device)) for each in rows.split(_ROWS_AT_ONCE)])
-        weights = 1 / chosen.bincount()[chosen] if self.plan.recipe.balance else torch.ones(len(rows))
+        rarities = self.plan.dataset.train.rarities()[order % len(labels)]
+        weights = rarities if self.plan.recipe.balance else torch.ones(len(rows))
         probe.solve(summary, chosen.to(self.device), (weights * len(labels) / weights.sum()).to(self.device))
 
     def _encoded(self, split: Split, generator: torch.Generator | None = None) -> Tensor:

@@ -1,5 +1,6 @@
 """Starting a run, and going on with one."""
 
+from collections.abc import Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
@@ -15,6 +16,7 @@ from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, write_atomically
 from capsulate.options import names_in
+from capsulate.training.callbacks import Callback
 from capsulate.training.devices import backend_of, routing_backend, thread_count, training_on
 from capsulate.training.feature_file import discard_features
 from capsulate.training.loop import Loop
@@ -40,7 +42,9 @@ from capsulate.validation import require
 _BACKENDS = {"cpu": "the fused CPU kernel", "triton": "the Triton kernel", "reference": "the reference"}
 
 
-def start(plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None) -> Run:
+def start(
+    plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None, callbacks: Sequence[Callback] = ()
+) -> Run:
     """Train in a new folder, on the leader's machine. Runs keep a backbone's features together in `shared`."""
     dataset = plan.dataset
     with backend_of(plan.recipe), ExitStack() as held:
@@ -67,7 +71,7 @@ def start(plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None
             return folder
 
         folder = peers.from_leader(create)
-        _train(folder, trainer, state, shared)
+        _train(folder, trainer, state, shared, callbacks)
     return Run(folder)
 
 
@@ -79,6 +83,7 @@ def resume(
     data: str | None = None,
     dataset: Dataset | None = None,
     shared: Path | None = None,
+    callbacks: Sequence[Callback] = (),
 ) -> Dataset | None:
     """Finish a run. Returns its data, or None if it had already finished. `dataset` saves loading that again."""
     with ExitStack() as held:
@@ -110,7 +115,7 @@ def resume(
             fits = recipe.minutes or state.progress.step // trainer.steps_per_epoch == len(state.progress.history)
             require(fits, f"The run began with another batch_size. Undo that edit of {folder / RECIPE_FILE}.")
             state.progress.recipe = stored.given()
-            _train(folder, trainer, state, shared)
+            _train(folder, trainer, state, shared, callbacks)
     return plan.dataset
 
 
@@ -141,7 +146,7 @@ def check_divergence(run: Run) -> None:
         console.warn(f"{cause} The model is that of epoch {metrics['chosen_epoch']}. Try a lower --learning-rate.")
 
 
-def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None) -> None:
+def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None, callbacks: Sequence[Callback]) -> None:
     recipe, dataset = trainer.plan.recipe, trainer.plan.dataset
     counts = ", ".join(f"{len(split):,} {name}" for name, split in dataset.splits.items())
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
@@ -157,7 +162,7 @@ def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None) ->
     try:
         with training_on(trainer.device), ExitStack() as held:
             own = folder if trainer.peers.leads else Path(held.enter_context(TemporaryDirectory()))
-            Loop(folder, trainer, state).run(shared or own)
+            Loop(folder, trainer, state, callbacks).run(shared or own)
             trainer.feed = trainer.images  # Windows keeps a file that is still mapped
             discard_features(own)
     except KeyboardInterrupt:

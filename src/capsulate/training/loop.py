@@ -2,22 +2,26 @@
 
 import math
 import time
+from collections.abc import Sequence
+from dataclasses import asdict
 from pathlib import Path
 from threading import Event
 from typing import Any
 
-import numpy as np
 import torch
 
 from capsulate import console
+from capsulate.evaluation import Answers
 from capsulate.files import write_json
-from capsulate.inference import Evaluation
 from capsulate.inference.familiarity import Familiarity
-from capsulate.inference.metrics import fit_temperature
 from capsulate.inference.model_file import MODEL_FILE, Contents, write_model
 from capsulate.inference.scoring import Evidence
+from capsulate.inference.tasks import is_right, stored_task, task_type
+from capsulate.training.answers_file import write_answers
+from capsulate.training.callbacks import Callback, asks_to_stop, to_tensorboard
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
+from capsulate.training.judging import IMAGES_TO_FIT_ON, answers_on, figures_of, fit_familiarity, warn_of_collapse
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
 from capsulate.training.state import Epoch, State
@@ -26,8 +30,6 @@ from capsulate.training.trainer import Trainer
 SECONDS_BETWEEN_SAVES = 60
 _SLOW_TO_SAVE = 20_000_000  # parameters, as of a backbone, under which an epoch of the head is quicker than a save
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU or among peers, where a check makes everything wait
-_IMAGES_TO_FIT_ON = 1_000
-_LEAST_OF_A_CLASS = 20
 
 
 class _Diverged(Exception):
@@ -35,13 +37,15 @@ class _Diverged(Exception):
 
 
 class Loop:
-    def __init__(self, folder: Path, trainer: Trainer, state: State) -> None:
+    def __init__(self, folder: Path, trainer: Trainer, state: State, callbacks: Sequence[Callback] = ()) -> None:
         self.folder, self.trainer, self.state, self.progress = folder, trainer, state, state.progress
         self.recipe, self.dataset, self.peers = trainer.plan.recipe, trainer.plan.dataset, trainer.peers
         self.saved_at, self.saved_epoch = time.monotonic(), self.progress.chosen_epoch
-        self.held_out = self.dataset.val or self.dataset.train.at_most(_IMAGES_TO_FIT_ON)  # or the next best
+        self.held_out = self.dataset.val or self.dataset.train.at_most(IMAGES_TO_FIT_ON)  # or the next best
         self.chosen_evidence: Evidence | None = None  # on those, if this process saw the chosen epoch
         self.familiarity: Familiarity | None = None
+        self.answers: dict[str, Answers] = {}
+        self.callbacks = [to_tensorboard(folder)] * self.recipe.tensorboard + list(callbacks)
         self.is_large = trainer.model.parameter_count() > _SLOW_TO_SAVE
 
     def run(self, features: Path) -> None:
@@ -60,6 +64,9 @@ class Loop:
                         console.notify(f"No gain in {self.recipe.patience} epochs, so training stops here.")
                         break
                     self._end_epoch(*self._train_epoch(interrupt))
+                    if self.peers.from_leader(self._is_asked_to_stop):
+                        stopped = "callback"
+                        break
             except _Diverged:
                 stopped = "diverged"
         if interrupt.is_set() and self.peers.size == 1:
@@ -68,6 +75,9 @@ class Loop:
             raise KeyboardInterrupt
         metrics = self._final_metrics(stopped or ("minutes" if self.progress.step < self.trainer.steps else "epochs"))
         self.peers.from_leader(lambda: self._finish(metrics))
+
+    def _is_asked_to_stop(self) -> bool:
+        return asks_to_stop(self.callbacks, self.progress.history[-1])
 
     def _planned_steps(self) -> int:
         return planned_steps(self.recipe, self.progress.step, self.progress.seconds, self.trainer.steps)
@@ -134,12 +144,14 @@ class Loop:
         self._require_finite()
         if not logits.isfinite().all():
             raise _Diverged
-        accuracy = (logits.argmax(1) == split.labels).sum().item() / len(split) if validation else None
+        task, temperature = task_type(split.labels).fitted(logits, split.labels)
+        decided = task.decide(task.probabilities(logits.double(), temperature))
+        accuracy = is_right(decided, split.labels).sum().item() / len(split) if validation else None
         number, loss = len(progress.history) + 1, progress.loss_sum / images
         # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
         if accuracy is None or self.recipe.keep == "last" or accuracy >= max(progress.accuracies, default=0):
             self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
-            progress.chosen_epoch, progress.temperature = number, fit_temperature(logits, split.labels)
+            progress.chosen_epoch, progress.temperature, progress.task = number, temperature, asdict(task)
             self.chosen_evidence = evidence
         progress.history.append(Epoch(number, loss, accuracy, rate, round(progress.seconds, 3)))
         progress.loss_sum = 0.0
@@ -165,34 +177,24 @@ class Loop:
 
     def _save_model(self) -> None:
         model, dataset, progress = self.trainer.model, self.dataset, self.progress
-        contents = Contents(
-            model, dataset.classes, dataset.preprocessing, progress.temperature, self.familiarity, self.recipe.reading()
-        )
+        fitted = progress.temperature, self.familiarity, self.recipe.reading(), stored_task(progress.task)
+        contents = Contents(model, dataset.classes, dataset.preprocessing, *fitted)
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = progress.chosen_epoch
 
-    def _judge_chosen_epoch(self) -> dict[str, float]:
-        """Fit its familiarity, and score it on the validation and test splits."""
-        trainer, dataset = self.trainer, self.dataset
+    def _judge_chosen_epoch(self) -> dict[str, float | None]:
+        trainer, dataset, temperature = self.trainer, self.dataset, self.progress.temperature
         trainer.model.load_state_dict(self.state.best)
         if self.recipe.finetune:  # the features may be those of another epoch's backbone
             trainer.feed, self.chosen_evidence = trainer.images, None
-        logits, features = self.chosen_evidence or trainer.evidence(self.held_out)
-        known = dataset.train.of_each_class(max(_IMAGES_TO_FIT_ON // len(dataset.classes), _LEAST_OF_A_CLASS))
-        probabilities = (logits / self.progress.temperature).softmax(1)
-        self.familiarity = Familiarity.fitted(trainer.evidence(known).features, known.labels, (probabilities, features))
-        _warn_of_collapse(Evaluation.of(logits.argmax(1), self.held_out.labels, dataset.classes))
-        figures = self._figures("val", logits) if dataset.val else {}
-        return figures | (self._figures("test", trainer.evidence(dataset.test).logits) if dataset.test else {})
-
-    def _figures(self, name: str, logits: torch.Tensor) -> dict[str, float]:
-        split, predicted = self.dataset.splits[name], logits.argmax(1)
-        evaluation = Evaluation.of(predicted, split.labels, self.dataset.classes)
-        figures = {f"{name}_accuracy": evaluation.accuracy, f"{name}_balanced_accuracy": evaluation.balanced_accuracy}
-        unseen = torch.from_numpy(~np.isin(split.rows, self.dataset.copies.leaked(name)))
-        if unseen.any() and not unseen.all():
-            figures[f"{name}_accuracy_without_duplicates"] = (predicted == split.labels)[unseen].double().mean().item()
-        return figures
+        evidence, task = self.chosen_evidence or trainer.evidence(self.held_out), stored_task(self.progress.task)
+        if not task.several:
+            self.familiarity = fit_familiarity(trainer, evidence, temperature)
+        warn_of_collapse(held_out := answers_on(self.held_out, dataset.classes, evidence, task, temperature))
+        self.answers = {"val": held_out} if dataset.val else {}
+        if test := dataset.test:
+            self.answers["test"] = answers_on(test, dataset.classes, trainer.evidence(test), task, temperature)
+        return {key: value for pair in self.answers.items() for key, value in figures_of(*pair, dataset).items()}
 
     def _final_metrics(self, stopped: str) -> dict[str, Any]:
         progress, trainer = self.progress, self.trainer
@@ -216,17 +218,9 @@ class Loop:
     def _finish(self, metrics: dict[str, Any]) -> None:
         if self.state.best:
             self._save_model()
+        if self.answers:
+            write_answers(self.folder, self.answers)
         write_history(self.folder, self.progress.history)
         write_json(self.folder / METRICS_FILE, metrics)
         if self.is_large:
             (self.folder / STATE_FILE).unlink()
-
-
-def _warn_of_collapse(evaluation: Evaluation) -> None:
-    columns = zip(evaluation.classes, zip(*evaluation.confusion, strict=True), strict=True)
-    predicted = [name for name, column in columns if any(column)]
-    if len(predicted) == 1 and sum(map(any, evaluation.confusion)) > 1:
-        console.warn(
-            f"The model predicts {predicted[0]!r} for every image. "
-            "Try more --epochs, a lower --learning-rate, or --balance if some classes are rare."
-        )

@@ -16,19 +16,20 @@ from capsulate.inference.classifier import read_classifier
 from capsulate.models import Model, create_model
 from capsulate.models.base import too_small
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
+from capsulate.training.callbacks import require_tensorboard
 from capsulate.training.defaults import epochs_to_see, fit_to_data
 from capsulate.training.devices import backend_of, choose_device, precision_on
 from capsulate.training.peers import process_count
 from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
 from capsulate.training.recipe import MOST_EPOCHS, Recipe
 from capsulate.training.spelling import read_settings
+from capsulate.training.transfer import transfer
 from capsulate.validation import require
 
 _SMALL_DATA = 5_000
 _IMAGES_TO_SEE = 25_000
 _IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS = 2_000, 2**25
 _PIXELS_WORTH_A_CHECK = 256**2
-_PARTS_OF_THE_CLASSES = "head.", "decoder.", "probe."
 
 
 @dataclass(frozen=True)
@@ -103,6 +104,8 @@ def _batch_size(recipe: Recipe, images: int) -> int:
 def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset | None = None) -> Plan:
     """`dataset` saves loading the recipe's data again."""
     device = choose_device(recipe)  # which refuses a bad one before the data is read
+    if recipe.tensorboard:
+        require_tensorboard()
     dataset = dataset or dataset_of(recipe, to_train=True)
     require(
         dataset.val is not None or not (recipe.plateau or recipe.patience),
@@ -113,12 +116,13 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
     sampled = min(_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // images[0].numel() + 1)
     model.standardize.fit(preprocessing.to_input(images[:: len(images) // sampled + 1]))
     if start is not None:
-        _transfer(start, model, dataset.classes)
+        transfer(start, model, dataset.classes)
 
     settled = replace(
         recipe,
         architecture=model.options.given(),
         data=dataset.source,
+        multi_label=images.labels.ndim == 2,
         **preprocessing.as_options(),
         epochs=recipe.epochs or (MOST_EPOCHS if recipe.minutes else epochs_to_see(_IMAGES_TO_SEE, len(images))),
         batch_size=_batch_size(recipe, len(images)),
@@ -126,16 +130,3 @@ def make_plan(recipe: Recipe, start: Classifier | None = None, dataset: Dataset 
     )
     require_storable(settled)
     return Plan(settled, dataset, model)
-
-
-def _transfer(start: Classifier, model: Model, classes: tuple[str, ...]) -> None:
-    """Take over every weight. With other classes, the class layer and the decoder start afresh."""
-    old, new = start.model.state_dict(), model.state_dict()
-    names = [name for name in new if classes == start.classes or not name.startswith(_PARTS_OF_THE_CLASSES)]
-    for name in names:
-        require(
-            name in old and old[name].shape == new[name].shape,
-            f"The model to start from has no {name} of shape {list(new[name].shape)}. "
-            "Fine-tuning keeps the architecture: leave out the options that change it.",
-        )
-    model.load_state_dict({name: old[name] for name in names}, strict=False)

@@ -11,6 +11,7 @@ from capsulate.data.options import GIVEN, of_a_run
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.models import ON_A_BACKBONE, model_type, option_names
+from capsulate.models.layers import LayerOptions, RoutingOptions
 from capsulate.models.registry import RECIPES
 from capsulate.nn.routing import routing_for
 from capsulate.options import names_in
@@ -59,7 +60,12 @@ def require_storable(recipe: Recipe) -> None:
 
 def settings_of(classifier: Classifier) -> Settings:
     """What a fine-tuning run takes over from its model."""
-    return {"model": classifier.model.name, **classifier.model.options.given(), **classifier.preprocessing.as_options()}
+    model = classifier.model
+    # A control's width follows from its classes, and has to stay when those change.
+    is_control = isinstance(model.options, LayerOptions) and not isinstance(model.options, RoutingOptions)
+    own = {"sized_for": model.classes} if is_control else {}
+    own |= {"multi_label": True} if classifier.thresholds else {}
+    return {"model": model.name, **own, **model.options.given(), **classifier.preprocessing.as_options()}
 
 
 def compose(*layers: Mapping[str, Any]) -> Recipe:
@@ -111,7 +117,7 @@ def _for_model(model: str, layer: Mapping[str, Any]) -> Settings:
     heads = takes_backbone(model), takes_backbone(other)
     kin = all(heads) or {model, other} == {"matrix", "cnn"}
     shared = option_names(model) if kin else [] if any(heads) else ["standardize"]
-    dropped = {"model", *names_in("Architecture")}.difference(shared)
+    dropped = {"model", *names_in("Architecture")}.difference(shared) | {"sized_for"}
     return {key: value for key, value in layer.items() if key not in dropped}
 
 

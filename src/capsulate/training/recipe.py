@@ -56,6 +56,7 @@ class Recipe(Augmentation, DataOptions):
         "Machine", "float32, bfloat16 outside routing, or auto: bfloat16 where the processor has it", "float32"
     )
     compile: bool = option("Machine", "Use torch.compile, with CUDA graphs on a GPU", False)
+    tensorboard: bool = option("Machine", "Also write each epoch's figures for TensorBoard", False)
 
     def __post_init__(self) -> None:
         super().__post_init__()

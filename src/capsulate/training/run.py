@@ -7,13 +7,16 @@ import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 from capsulate import console
 from capsulate.data import Dataset
 from capsulate.errors import CapsulateError
+from capsulate.evaluation import Evaluation
 from capsulate.files import csv_text, locked, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE, RECIPE_FILE
+from capsulate.markup import html_table
+from capsulate.training.answers_file import read_answers
 from capsulate.training.presets import read_recipe
 from capsulate.training.recipe import Recipe
 from capsulate.training.state import Epoch
@@ -57,6 +60,25 @@ class Run:
     def metrics(self) -> dict[str, Any]:
         require(self.finished, f"{self.path} has not finished. Go on with `capsulate resume`.")
         return read_json(self.path / METRICS_FILE, METRICS_FORMAT)
+
+    def evaluation(self, split: Literal["val", "test"] | None = None) -> Evaluation:
+        """Of its answers as it ended, on the test split or else on validation. Nothing is scored again."""
+        answers = read_answers(self.path)
+        chosen = answers.get(split) if split else answers.get("test") or answers.get("val")
+        if chosen is None:
+            raise CapsulateError(f"{self.path} has no {split or 'held-out'} answers. Use `load(run).evaluate(data)`.")
+        return Evaluation._from(chosen)
+
+    def _repr_html_(self) -> str:
+        epochs = ([f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in row] for row in self.history)
+        history = html_table([Epoch._fields, *epochs])
+        if not self.finished:
+            return html_table([[self.path, "has not finished"]]) + history
+        shown = {
+            key: value for key, value in self.metrics.items() if isinstance(value, int | float) and key != "format"
+        }
+        figures = ([key, f"{value:,.4f}" if isinstance(value, float) else value] for key, value in shown.items())
+        return html_table([["Run", self.path], *figures]) + history
 
     @property
     def history(self) -> list[Epoch]:

@@ -40,6 +40,7 @@ class Progress:
     pretrained_norms: list[str] = field(default_factory=list)  # the BatchNorms that began with statistics
     backbone: dict[str, Any] | None = None  # the description of a pretrained one
     solved: bool = False  # its probe
+    task: dict[str, Any] | None = None  # the thresholds of several labels, for the chosen epoch
 
     @property
     def accuracies(self) -> list[float]:

@@ -74,11 +74,11 @@ class Trainer:
 
     def batches(self, epoch: int) -> tuple[Tensor, ...]:
         """Indices of training images, in batches that differ by at most one, so that the last is not tiny."""
-        generator, labels = torch.Generator().manual_seed(self._seed(_ORDER, epoch)), self.plan.dataset.train.labels
+        generator, train = torch.Generator().manual_seed(self._seed(_ORDER, epoch)), self.plan.dataset.train
         if self.plan.recipe.balance:
-            order = torch.multinomial(1 / labels.bincount()[labels], len(labels), True, generator=generator)
+            order = torch.multinomial(train.rarities(), len(train), True, generator=generator)
         else:
-            order = torch.randperm(len(labels), generator=generator)
+            order = torch.randperm(len(train), generator=generator)
         return order.to(self.device).tensor_split(self.steps_per_epoch)
 
     def prepare(self, progress: Progress, folder: Path) -> None:

@@ -49,7 +49,7 @@ def on_disk(data: Data | None) -> Iterator[Any]:
         if pairs is not None:
             splits[split] = _Items(pairs)
     with ExitStack() as held:
-        with cache_folder() as cache:
+        with cache_folder(tempfile.gettempdir()) as cache:
             scratch = held.enter_context(tempfile.TemporaryDirectory(dir=cache, ignore_cleanup_errors=True))
             (folder := Path(scratch) / GIVEN).mkdir()
             try:

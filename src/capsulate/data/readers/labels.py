@@ -16,7 +16,7 @@ _AROUND = " []()'\""
 def with_settled_labels(catalog: Catalog, reading: Reading) -> Catalog:
     """Every label is a tuple under `multi_label`, and otherwise a name."""
     counts = Counter(label for part in catalog.parts.values() for label in part.labels)
-    if reading.multi_label:
+    if reading.multi_label or catalog.has_several:
         names = classes_of(counts) if not all(isinstance(label, tuple) for label in counts) else []
         separator = next((each for each in _SEPARATORS if any(each in name for name in names)), None)
         if separator is None and any(isinstance(label, tuple) for label in counts):

@@ -6,7 +6,10 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
+from capsulate import console
 from capsulate.data.catalog import Catalog
+from capsulate.data.readers import smallnorb
+from capsulate.data.readers.digits import read_affnist, read_multimnist, real_affnist
 from capsulate.data.readers.download import Download, provide
 from capsulate.data.readers.folders import read_class_folders
 from capsulate.data.readers.published import (
@@ -19,7 +22,7 @@ from capsulate.data.readers.published import (
 )
 from capsulate.errors import CapsulateError
 
-SAMPLE = "sample"
+SAMPLE, IMITATION = "sample", "affnist-imitation"
 
 _CLOTHES = ("T-shirt/top", "Trouser", "Pullover", "Dress", "Coat", "Sandal", "Shirt", "Sneaker", "Bag", "Ankle boot")
 
@@ -29,6 +32,7 @@ class NamedDataset:
     read: Callable[[Path], Catalog]
     downloads: tuple[Download, ...] = ()
     is_large: bool = False  # as is known without reading it
+    folder: str | None = None  # of another dataset, whose files it shares
 
 
 def _idx_downloads(address: str, *checksums: str) -> tuple[Download, ...]:
@@ -95,11 +99,31 @@ NAMED = {
         ),
     ),
     "yale-b": NamedDataset(_read_yale),
+    "multimnist": NamedDataset(lambda _: read_multimnist(read_named("mnist"))),
+    "affnist": NamedDataset(lambda folder: read_affnist(read_named("mnist"), folder)),
+    IMITATION: NamedDataset(lambda _: read_affnist(read_named("mnist"), None)),
+    "smallnorb": NamedDataset(smallnorb.read_smallnorb, smallnorb.DOWNLOADS),
+} | {
+    f"smallnorb-{novel}": NamedDataset(
+        partial(smallnorb.read_smallnorb, novel=novel), smallnorb.DOWNLOADS, folder="smallnorb"
+    )
+    for novel in ("azimuth", "elevation")
 }
 
 
+def true_name(name: str) -> str:
+    """Without the real affNIST, its imitation stands in under a name of its own, which runs and reports then bear."""
+    if name != "affnist" or real_affnist(folder := _home() / name):
+        return name
+    console.warn(
+        f"This is {IMITATION}, a seeded imitation of affNIST. For the real one, put in {folder} the file "
+        "https://www.cs.toronto.edu/~tijmen/affNIST/32x/transformed/test.mat.zip"
+    )
+    return IMITATION
+
+
 def read_named(name: str) -> Catalog:
-    folder = Path(__file__).parent.with_name(SAMPLE) if name == SAMPLE else _home() / name
+    folder = Path(__file__).parent.with_name(SAMPLE) if name == SAMPLE else _home() / (NAMED[name].folder or name)
     provide(NAMED[name].downloads, folder)
     return NAMED[name].read(folder)
 

@@ -45,7 +45,7 @@ def read_idx(folder: Path, classes: Sequence[str]) -> Catalog:
         image_file, label_file = (find_file(folder, name) or folder / name for name in names)
         images, labels = _idx_array(image_file, 3), _idx_array(label_file, 1)
         if len(images) != len(labels) or labels.max() >= len(classes):
-            raise _damaged(label_file, f"it does not hold the labels of {image_file.name}")
+            raise damaged(label_file, f"it does not hold the labels of {image_file.name}")
         parts[split] = Part.from_array(split, images[..., None], [classes[label] for label in labels.tolist()])
     return Catalog(parts, list(classes), usual=Preprocessing(28, 28, 1))
 
@@ -88,27 +88,27 @@ def _yale(catalog: Catalog) -> Catalog:
 
 
 def _idx_array(file: Path, dimensions: int) -> NDArray[np.uint8]:
-    content = _content(file)
+    content = content_of(file)
     start = 4 + 4 * dimensions
     shape = [int.from_bytes(content[offset : offset + 4]) for offset in range(4, start, 4)]
     if content[:4] != bytes([0, 0, 8, dimensions]) or not all(shape) or len(content) != start + math.prod(shape):
-        raise _damaged(file, "it is not a complete IDX file")
+        raise damaged(file, "it is not a complete IDX file")
     return np.frombuffer(content, np.uint8, offset=start).reshape(shape)
 
 
 def _cifar_records(file: Path) -> NDArray[np.uint8]:
-    content, length = np.frombuffer(_content(file), np.uint8), 1 + 3 * 32 * 32
+    content, length = np.frombuffer(content_of(file), np.uint8), 1 + 3 * 32 * 32
     if not len(content) or len(content) % length or content[::length].max() >= len(_CIFAR_CLASSES):
-        raise _damaged(file, "it is not a complete batch of CIFAR-10's binary version")
+        raise damaged(file, "it is not a complete batch of CIFAR-10's binary version")
     return content.reshape(-1, length)
 
 
-def _content(file: Path) -> bytes:
+def content_of(file: Path) -> bytes:
     try:
         return gzip.decompress(file.read_bytes()) if file.suffix == ".gz" else file.read_bytes()
     except (OSError, EOFError, zlib.error) as error:
-        raise _damaged(file, getattr(error, "strerror", None) or str(error)) from error
+        raise damaged(file, getattr(error, "strerror", None) or str(error)) from error
 
 
-def _damaged(file: Path, cause: str) -> CapsulateError:
+def damaged(file: Path, cause: str) -> CapsulateError:
     return CapsulateError(f"Cannot read {file}: {cause}. Replace it, or delete it to have it downloaded again.")

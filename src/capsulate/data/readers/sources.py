@@ -12,12 +12,14 @@ from capsulate.data.readers.arrays import read_arrays
 from capsulate.data.readers.delimited import TABLE_SUFFIXES
 from capsulate.data.readers.folders import read_folder
 from capsulate.data.readers.labels import with_settled_labels
-from capsulate.data.readers.named import NAMED, read_named
+from capsulate.data.readers.named import NAMED, read_named, true_name
 from capsulate.data.readers.published import with_conventions
 from capsulate.data.readers.table import read_table
 from capsulate.errors import CapsulateError
 
 _ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"
+# A program that is older than these names means its own folder by them.
+_LATER_NAMES = {name for name in NAMED if name.startswith(("multimnist", "affnist", "smallnorb"))}
 _KINDS = f"Give a folder with a folder per class, a .csv or .npz file, or one of {', '.join(NAMED)}."
 
 
@@ -25,15 +27,15 @@ def locate(source: str | Path) -> str:
     """A dataset's name, or an absolute path. A string that is exactly a name is never a path."""
     path = os.path.expanduser(source)  # noqa: PTH111 (Path would drop the dot of ./mnist)
     exists = os.path.exists(path)  # noqa: PTH110 (Path.exists can raise)
-    if source in NAMED:
+    if source in NAMED and not (exists and source in _LATER_NAMES):
         if exists:
             console.warn(f"{source} means the named dataset; write ./{source} for the folder of that name.")
-        return str(source)
+        return true_name(str(source))
     if exists:
         return str(Path(path).resolve())
     for name in NAMED:
         if re.sub("[-_ ]", "", path.lower()) == name.replace("-", ""):
-            return name
+            return true_name(name)
     raise CapsulateError(f"There is no file, folder or dataset {path!r}. {_KINDS}")
 
 

@@ -9,6 +9,7 @@ from capsulate.inference.classifier import Classifier
 from capsulate.inference.export.calibration import Examples, examples_for
 from capsulate.inference.export.checking import Exported, Network, blotches
 from capsulate.inference.scoring import infer_logits
+from capsulate.inference.tasks import SeveralLabels, is_right
 from capsulate.lowered import lower, why_not_lowered
 from capsulate.lowered.c_check import find_compiler, run_c
 from capsulate.lowered.c_source import BANNER, CSource, prefix_for, write_c
@@ -29,7 +30,9 @@ def c_source_of(classifier: Classifier, prefix: str, examples: Examples | None =
         levels = calibrate(program, (preprocessing.to_input(examples.images[i::count]) for i in range(count)))
     familiarity = classifier._familiarity if reject else None
     steps = preprocessing.steps()[:-1]
-    return write_c(program, prefix, classifier.classes, classifier.temperature, steps, levels, familiarity)
+    task = classifier._task
+    several = (task.offset, task.thresholds) if isinstance(task, SeveralLabels) else None
+    return write_c(program, prefix, classifier.classes, classifier.temperature, steps, levels, familiarity, several)
 
 
 def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None, reject: bool) -> Exported:
@@ -73,13 +76,13 @@ def _compare(classifier: Classifier, export: CSource, compiler: list[str]) -> Ex
 
 
 def _score(classifier: Classifier, export: CSource, compiler: list[str], examples: Examples) -> Exported:
-    labelled, preprocessing = examples.labelled, classifier.preprocessing
+    labelled, preprocessing, task = examples.labelled, classifier.preprocessing, classifier._task
     images = labelled.images if labelled else examples.images[:_IMAGES_WITHOUT_LABELS]
-    before = (infer_logits(classifier._model, images, preprocessing) / classifier.temperature).softmax(1)
+    before = task.probabilities(infer_logits(classifier._model, images, preprocessing), classifier.temperature)
     _, after = run_c(export, preprocessing.centre(images), compiler)
     require(after.isfinite().all(), "In int8 the output is not finite, so nothing was written. Leave out --int8.")
-    truth = labelled.labels if labelled else before.argmax(1)
-    was, now = ((each.argmax(1) == truth).double().mean().item() for each in (before, after))
+    truth = labelled.labels if labelled else task.decide(before)
+    was, now = (is_right(task.decide(each), truth).double().mean().item() for each in (before, after))
     if labelled:
         lines = [f"Accuracy on {len(images):,} {examples.title}: {was:.2%} in float, {now:.2%} in int8"]
     else:

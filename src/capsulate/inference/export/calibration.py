@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from capsulate.data import Split, decode_images, find_images, load_dataset
 from capsulate.data.options import DataOptions, of_a_run
@@ -37,13 +38,15 @@ def examples_for(classifier: Classifier, data: Place | None) -> Examples:
         require(len(images), f"{data} holds no readable image to calibrate on.")
         return Examples(images, None, "")
     else:
-        options = DataOptions(data=str(data), limit=_CALIBRATED, multi_label="multi_label" in classifier._remembered)
+        options = DataOptions(data=str(data), limit=_CALIBRATED, multi_label=classifier._task.several)
     dataset = load_dataset(options.data, replace(options, **preprocessing.as_options()))
     require(dataset.preprocessing == preprocessing, f"{options.data} has other channels than the model.")
     scored, images = (dataset.val or dataset.train).at_most(_SCORED), dataset.train.at_most(_CALIBRATED).images
     if not set(dataset.classes) <= set(classifier.classes):
         return Examples(images, None, "")
-    labels = torch.tensor([classifier.classes.index(name) for name in dataset.classes])[scored.labels]
+    places = torch.tensor([classifier.classes.index(name) for name in dataset.classes])
+    several = scored.labels.ndim == 2
+    labels = scored.labels @ F.one_hot(places, len(classifier.classes)) if several else places[scored.labels]
     title = ("validation images" if dataset.val else "training images") if data is None else f"images of {dataset.name}"
     return Examples(images, replace(scored, labels=labels), title)
 

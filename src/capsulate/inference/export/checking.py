@@ -24,12 +24,13 @@ class Network(nn.Module):
     def __init__(self, classifier: Classifier, rejects: bool) -> None:
         super().__init__()
         self.model, self.temperature = copy.deepcopy(classifier._model), classifier.temperature
+        self.task = classifier._task
         self.familiarity = classifier._familiarity if rejects else None
         self.to("cpu", torch.float32).eval()
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         logits, features = self.model._evidence(images)
-        outputs = self.model.scores(logits), (logits / self.temperature).softmax(1)
+        outputs = self.task.scores(self.model, logits), self.task.probabilities(logits, self.temperature)
         return (*outputs, self.familiarity(outputs[1], features.float())) if self.familiarity else outputs
 
     @torch.no_grad()

@@ -27,6 +27,8 @@ class _Exported(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...] = self.network(images)
+        if self.network.task.several:
+            return *outputs, self.network.task.decide(outputs[1])
         if len(outputs) == 2:
             return outputs
         return *outputs, torch.where(outputs[2] < THRESHOLD, -1, outputs[1].argmax(1))
@@ -42,11 +44,11 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
     import onnxruntime
 
     network, preprocessing = Network(classifier, reject), classifier.preprocessing
-    metadata = {
+    metadata: dict[str, object] = {
         "classes": classifier.classes,
         "preprocessing": preprocessing.to_dict(),
         "preprocessing_steps": preprocessing.steps(),
-    }
+    } | ({"thresholds": classifier.thresholds} if classifier.thresholds else {})
     content = _convert(network, {key: json.dumps(value) for key, value in metadata.items()})
     runtime = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     pixels = blotches(*preprocessing.input_shape)
@@ -59,7 +61,7 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
 
 def _convert(network: Network, metadata: dict[str, str]) -> bytes:
     logger = logging.getLogger("torch.onnx")
-    level = logger.level
+    level, more = logger.level, ["familiarity", "label"] if network.familiarity else ["labels"] * network.task.several
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     try:
         with use_backend("reference"), warnings.catch_warnings(action="ignore"), torch.no_grad():
@@ -67,7 +69,7 @@ def _convert(network: Network, metadata: dict[str, str]) -> bytes:
                 _Exported(network).eval(),
                 (torch.zeros(2, *network.model.input_shape),),
                 input_names=["images"],
-                output_names=["scores", "probabilities", *(["familiarity", "label"] if network.familiarity else [])],
+                output_names=["scores", "probabilities", *more],
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 verbose=False,

@@ -19,13 +19,13 @@ class SelfRouting(Routing):
 
     def initial_parameters(self, sizes: LayerSizes) -> dict[str, Tensor]:
         router = torch.zeros(sizes.children, sizes.parents, sizes.child_size)
-        return {"router": router, "router_bias": torch.zeros(sizes.children * sizes.parents)}
+        return {"router": router, "router_bias": torch.zeros(sizes.children, sizes.parents)}
 
     def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         (poses, activations), router = votes.children(), biases["router"]
         # Children first and rows last, since a softmax over a short last axis is slow.
         rows = poses.reshape(-1, *router.shape[::2]).permute(1, 2, 0)
-        scores = torch.baddbmm(biases["router_bias"].view(*router.shape[:2], 1), router, rows)
+        scores = torch.baddbmm(biases["router_bias"][..., None], router, rows)
         assignments = scores.softmax(1).permute(2, 0, 1).reshape(*activations.shape, -1)
         mass = (activations[..., None, :] @ assignments)[..., 0, :] + _EPSILON
         others = (mass.sum(-1, keepdim=True) - mass).clamp_min(_EPSILON)  # so that the sigmoid is a parent's share

@@ -43,7 +43,7 @@ class Votes(ABC):
         if self._children is None:
             poses, activations = self.poses, self.activations
             if self.window != (1, 1):
-                seen = self.window.positions(*poses.shape[1:3], poses.device)
+                seen = self.window.positions(poses.shape[1], poses.shape[2], poses.device)
                 poses, activations = (
                     each.flatten(1, 2).index_select(1, seen.flatten()).unflatten(1, seen.shape).flatten(3, 4)
                     for each in (poses, activations)
