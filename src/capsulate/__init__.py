@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from capsulate.ops import use_backend as use_backend
     from capsulate.options import option as option
     from capsulate.study.diagnostics import inspect_routing as inspect_routing, robustness as robustness
+    from capsulate.study.explanations import explain as explain
     from capsulate.study.sweep import Sweep as Sweep
     from capsulate.training.run import Run as Run
 
@@ -31,6 +32,7 @@ _HOMES = {
     "options": ("option",),
     "ops": ("use_backend",),
     "study.diagnostics": ("inspect_routing", "robustness"),
+    "study.explanations": ("explain",),
     "study.sweep": ("Sweep",),
     "training.run": ("Run",),
 }
@@ -38,8 +40,8 @@ __all__ = ["CapsulateError", "nn", *(name for names in _HOMES.values() for name 
 
 
 def __getattr__(name: str) -> Any:
-    if name == "nn":
-        return import_module("capsulate.nn")
+    if name in ("nn", "sklearn"):
+        return import_module(f"capsulate.{name}")
     for module, names in _HOMES.items():
         if name in names:
             return getattr(import_module(f"capsulate.{module}"), name)

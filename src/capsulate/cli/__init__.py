@@ -24,7 +24,7 @@ def _app() -> App:
         result_action="return_value",
     )
     commands: tuple[Callable[..., int | None], ...] = (
-        *(training.train, training.resume, evaluation.evaluate, inference.predict, inference.export),
+        *(training.train, training.resume, evaluation.evaluate, inference.predict, inference.explain, inference.export),
         *(training.sweep, training.report, overview.data, overview.models, overview.benchmark),
     )
     for order, command in enumerate(commands):

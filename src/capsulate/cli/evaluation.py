@@ -91,9 +91,8 @@ def evaluate(
         _say_parts(by, parts)
     if comparison:
         say()
-        say(
-            f"Right only by {model}: {comparison.only_first:,}. Only by {against}: {comparison.only_second:,}. McNemar's p: {comparison.mcnemar_p:.3g}."
-        )
+        counts = f"{comparison.only_first:,} images right, and only {against} {comparison.only_second:,}"
+        say(f"Only {model} gets {counts}. McNemar's p is {comparison.mcnemar_p:.3g}.")
         say(comparison.conclusion)
     if changes:
         _say_robustness(changes)

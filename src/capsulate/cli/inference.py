@@ -2,6 +2,7 @@
 
 import sys
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -10,7 +11,7 @@ from cyclopts import Parameter
 import capsulate
 from capsulate import console
 from capsulate.cli.output import say, say_json
-from capsulate.files import csv_text
+from capsulate.files import csv_text, make_folder
 from capsulate.validation import require
 
 if TYPE_CHECKING:
@@ -44,18 +45,13 @@ def predict(
     """
     require(paths, "Give the images to predict, as files or folders.")
     require(not (json and csv), "Choose one of --json and --csv.")
-    predictor, status = capsulate.load(model, *others or (), combine=combine), 0
-
-    def complain(skipped: "Skipped") -> None:
-        nonlocal status
-        status = _SOME_UNREADABLE
-        print(console.printable(f"error: Cannot read {skipped.name}: {skipped.reason}."), file=sys.stderr)
+    predictor, unreadable = capsulate.load(model, *others or (), combine=combine), list["Skipped"]()
 
     def say_row(*cells: object) -> None:
         text = csv_text([cells])[:-1]
         print(console.printable(text) if sys.stdout.isatty() else text)
 
-    predictions = predictor.iter_predictions(paths, on_unreadable=complain, reject=reject)
+    predictions = predictor.iter_predictions(paths, on_unreadable=partial(_complain, unreadable), reject=reject)
     if csv:
         columns = (f"{kind}:{name}" for kind in ("probability", "score") for name in predictor.classes)
         say_row("path", "label", *columns, "familiarity")
@@ -72,7 +68,38 @@ def predict(
             else:
                 labels = ", ".join(f"{label} ({each.probabilities[label]:.1%})" for label in each.labels)
                 say(f"{each.path}: {labels or 'no label'}")
-    return status
+    return _SOME_UNREADABLE * bool(unreadable)
+
+
+def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int:
+    """Draw where in each image the model found its answer. The exit status is 1 if some could not be read.
+
+    Args:
+        model: A run folder or a model file
+        paths: Image files, or folders of them
+        out: The folder for the pictures, one PNG for each image
+        poses: Also draw what each dimension of the class capsule stands for. This needs a decoder
+    """
+    from capsulate.study.explanations import explain_held
+    from capsulate.study.overlays import figure, require_decoder, save_figure
+
+    require(paths, "Give the images to explain, as files or folders.")
+    classifier, unreadable, written = capsulate.load(model), list["Skipped"](), set[Path]()
+    if poses:
+        require_decoder(classifier._model)
+    files = list(classifier._sources(paths))
+    make_folder(out)
+    for file in files:
+        held, _ = classifier._decoded([file], 0, partial(_complain, unreadable))
+        for each in explain_held(classifier, held[classifier.preprocessing]):
+            picture = save_figure(figure(classifier, file, each, poses), out, file, written)
+            say(f"{file}: {each.label} ({each.probability:.1%}), in {picture}")
+    return _SOME_UNREADABLE * bool(unreadable)
+
+
+def _complain(unreadable: list["Skipped"], skipped: "Skipped") -> None:
+    unreadable.append(skipped)
+    print(console.printable(f"error: Cannot read {skipped.name}: {skipped.reason}."), file=sys.stderr)
 
 
 def export(

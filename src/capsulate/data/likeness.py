@@ -45,10 +45,10 @@ def find_copies(held: NDArray[np.uint8], rows: Rows) -> Rows:
     points = coarse[firsts] - coarse.mean(0)
     points = points @ np.linalg.eigh(points.T @ points)[1]
     tree = KDTree(points, leafsize=32)
-    order = tree.indices  # neighbours in turn, which keeps the tree in the processor's cache
+    order: Rows = tree.indices  # neighbours in turn, which keeps the tree in the processor's cache
     distances, nearest = tree.query(points[order], _NEIGHBOURS + 1, distance_upper_bound=_COARSE_ERROR * _COARSE_SIDE)
-    own, rank = np.nonzero(np.isfinite(distances))
-    near = np.unique(np.sort([order[own], nearest[own, rank]], 0).T @ [len(points), 1])
+    is_near = np.isfinite(distances)
+    near = np.unique(np.sort([order.repeat(is_near.sum(1)), nearest[is_near]], 0).T @ [len(points), 1])
     proposed = np.stack([rows[firsts[each]] for each in (near // len(points), near % len(points))])
     proposed = proposed.compress(np.not_equal(*proposed), 1)
     for start in range(0, proposed.shape[1], step):

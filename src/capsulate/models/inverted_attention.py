@@ -17,9 +17,9 @@ _RULE = nn.InvertedAttention(batch_norm="none", activations=False)
 
 @dataclass(frozen=True)
 class InvertedAttentionOptions(Options):
-    """The `stem` trunk is the paper's simple backbone, and has a convolution for each width."""
+    """The `stem` trunk is the paper's simple backbone. The `plain` one is ours: every second convolution halves."""
 
-    trunk: Literal["stem", "residual"] = "stem"
+    trunk: Literal["stem", "plain", "residual"] = "stem"
     trunk_widths: tuple[int, ...] = ()
     types: tuple[int, ...] = (32, 32, 32)
     iterations: tuple[int, ...] = (2,)
@@ -27,12 +27,12 @@ class InvertedAttentionOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle(trunk_widths=(256,) if self.trunk == "stem" else (64, 128))
+        self.settle(trunk_widths={"stem": (256,), "plain": (16, 32, 32, 64), "residual": (64, 128)}[self.trunk])
         if len(self.iterations) != 1 or not self.types or (self.trunk == "residual" and len(self.trunk_widths) != 2):
             raise CapsulateError("This model takes 1 value for iterations, some types, and 2 residual trunk_widths.")
 
     def reductions(self) -> Iterable[tuple[int, int]]:
-        halvings = len(self.trunk_widths) if self.trunk == "stem" else 1
+        halvings = len(self.trunk_widths) // (1 if self.trunk == "stem" else 2)
         return [(1, 2)] * halvings + [(3, 1 if layer else 2) for layer in range(len(self.types) - 1)]
 
 
@@ -60,6 +60,9 @@ class InvertedAttentionNetwork(Model):
         if options.trunk == "stem":
             pairs = pairwise([channels, *widths])
             self.trunk = Sequential(*(each for pair in pairs for each in (Conv2d(*pair, 3, 2, 1), ReLU(inplace=True))))
+        elif options.trunk == "plain":
+            stages = (_normed(*pair, 3, 1 + stage % 2) for stage, pair in enumerate(pairwise([channels, *widths])))
+            self.trunk = Sequential(*(each for stage in stages for each in (*stage, ReLU(inplace=True))))
         else:
             first, second = widths
             self.trunk = Sequential(*_normed(channels, first), ReLU(), *(_Block(first, first) for _ in range(3)))

@@ -6,14 +6,11 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import matplotlib
-import torch
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 from PIL import Image
 from torch import Tensor
-
-from capsulate.data.pixels import as_rgb
 
 Points = Sequence[tuple[float, float]]
 
@@ -81,19 +78,16 @@ def assignment_chart(assignments: Sequence[Tensor]) -> str:
     return _svg(figure)
 
 
-def picture(images: Tensor) -> str:
-    """Floats [rows, columns, channels, H, W] in [0, 1], side by side with a white line between them."""
-    tiles = torch.nn.functional.pad(as_rgb(images), (0, 1, 0, 1), value=1)
-    sheet = tiles.permute(0, 3, 1, 4, 2).flatten(2, 3).flatten(0, 1)[:-1, :-1]
-    Image.fromarray(sheet.mul(255).round().byte().numpy()).save(content := io.BytesIO(), "png")
-    return _address("image/png", content)
+def picture(image: Image.Image) -> str:
+    image.save(content := io.BytesIO(), "png")
+    return address("image/png", content.getvalue())
 
 
 def _svg(figure: Figure) -> str:
     with matplotlib.rc_context({"svg.hashsalt": "capsulate"}):
         figure.savefig(content := io.BytesIO(), format="svg", metadata={"Date": None, "Creator": None})
-    return _address("image/svg+xml", content)
+    return address("image/svg+xml", content.getvalue())
 
 
-def _address(kind: str, content: io.BytesIO) -> str:
-    return f"data:{kind};base64,{base64.b64encode(content.getvalue()).decode()}"
+def address(kind: str, content: bytes) -> str:
+    return f"data:{kind};base64,{base64.b64encode(content).decode()}"

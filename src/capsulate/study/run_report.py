@@ -1,39 +1,47 @@
-"""The report of one run. It looks at validation images, and leaves the test split alone."""
+"""The report of one run. Its figures are those of the headline's split, but it never shows a test image."""
 
 import csv
 import io
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
-from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import Dataset, Split
 from capsulate.data.loading import load_listed
 from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
-from capsulate.inference import Classifier, Evaluation
+from capsulate.evaluation import Answers, Evaluation, tables
+from capsulate.evaluation.plots import plots
+from capsulate.inference import Classifier
 from capsulate.inference.classifier import read_classifier
 from capsulate.models.vector import VectorModel
-from capsulate.ops import length
-from capsulate.study.charts import Line, assignment_chart, line_chart, picture
+from capsulate.study.charts import Line, address, assignment_chart, line_chart, picture
 from capsulate.study.diagnostics import inspect_routing, robustness, routed_layers
+from capsulate.study.explanations import explain_held
+from capsulate.study.overlays import decoded, has_decoder, heated, tiled
 from capsulate.study.pages import REPORT_FILE, write_page
+from capsulate.training.answers_file import read_answers
 from capsulate.training.plan import dataset_of
 from capsulate.training.presets import recipe_text
 from capsulate.training.run import VALIDATION_FILE, Run, validation_text
 from capsulate.validation import require
 
-_SCORED, _WARPED, _INSPECTED, _MISTAKES, _RECONSTRUCTED = 10_000, 500, 100, 24, 12
+_SCORED, _WARPED, _INSPECTED, _RECONSTRUCTED = 10_000, 500, 100, 12
+_MISTAKES, _RIGHT_ANSWERS = 18, 6
 _MOST_CLASSES_IN_A_MATRIX = 120
-_NUDGES = torch.linspace(-0.25, 0.25, 11)  # as in Sabour et al. (2017)
+_PLOTS = {"roc": "ROC curves", "precision-recall": "Precision against recall", "reliability": "Reliability"}
 
 
-class Mistake(NamedTuple):
+class Shown(NamedTuple):
     picture: str
+    overlay: str | None
+    is_routed: bool  # or else by Grad-CAM
     name: str
     truth: str
     predicted: str
@@ -41,26 +49,31 @@ class Mistake(NamedTuple):
 
 
 def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None = None) -> Path:
-    """Without its model or its data, a run keeps its report or gets its curves. `dataset` saves loading that again."""
+    """Without its model or its data, a run keeps its report or gets one without images. `dataset` saves loading."""
     recipe, history, curves = run.recipe, run.history, {}
     if accuracies := [(epoch.epoch, epoch.val_accuracy) for epoch in history if epoch.val_accuracy is not None]:
         curves["Validation accuracy by epoch"] = line_chart([Line(accuracies)], "Epoch", "Validation accuracy")
     if losses := [(epoch.epoch, epoch.train_loss) for epoch in history]:
         curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
-    analysis, missing, leaks = None, None, ""
+    analysis, missing, leaks, stored = None, None, "", read_answers(run.path)
+    scored = {name: stored[key] for key, name in (("test", "test"), ("val", "validation")) if key in stored}
     try:
         classifier = read_classifier(run)
         if data is None:
             require_in_place(recipe.data)
         loaded = dataset or dataset_of(replace(recipe, data=data or recipe.data))
         split, leaks = _shown_images(run, classifier, loaded), loaded.leaks()
+        name = "validation" if (run.path / VALIDATION_FILE).exists() else "training"
         with console.silenced():
-            analysis = _analyse(classifier, split.at_most(_SCORED), (run.path / VALIDATION_FILE).exists())
+            if name not in scored or tuple(scored[name].names) != split.names:
+                outputs = classifier._outputs({classifier.preprocessing: (split := split.at_most(_SCORED))})
+                scored[name] = Answers.of(split, classifier.classes, outputs.labels, outputs.probabilities)
+            analysis = _analyse(classifier, split, scored[name]) | {"split": name}
     except CapsulateError as error:
         if dataset is None and (run.path / REPORT_FILE).exists():
             console.warn(f"The earlier report is kept. {error}")
             return run.path / REPORT_FILE
-        console.warn(f"The report has only the curves. {error}")
+        console.warn(f"The report shows no images. {error}")
         missing = str(error)
     return write_page(
         run.path,
@@ -71,6 +84,7 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         settings=recipe_text(recipe),
         metrics=run.metrics if run.finished else None,
         curves=curves,
+        figures=next((_figures(*each) for each in scored.items()), None),
         analysis=analysis,
         missing=missing,
         leaks=leaks,
@@ -88,21 +102,38 @@ def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
     return load_listed(replace(run.recipe, data=dataset.source), classifier.preprocessing, classifier.classes, names)
 
 
-def _analyse(classifier: Classifier, split: Split, validates: bool) -> dict[str, Any]:
-    model, logits = classifier._model, classifier._infer(split).logits
-    evaluation = Evaluation.of(logits.argmax(1), split.labels, classifier.classes)
-    routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
-    layers = routing.layers if routing else ()
+def _figures(split: str, answers: Answers) -> dict[str, Any]:
+    evaluation = Evaluation._from(answers)
+    drawn = plots(evaluation, "svg", confusion=False)
     return {
-        "split": "validation" if validates else "training",
+        "split": split,
         "evaluation": evaluation,
-        "has_matrix": len(classifier.classes) <= _MOST_CLASSES_IN_A_MATRIX,
-        "mistakes": list(_mistakes(classifier, split, (logits / classifier.temperature).softmax(1))),
+        "caption": tables.caption(evaluation),
+        "overall": tables.overall_rows(evaluation)[1:],
+        "classes": tables.class_rows(evaluation),
+        "has_matrix": 0 < len(evaluation.confusion) <= _MOST_CLASSES_IN_A_MATRIX,
+        "plots": {_PLOTS[name]: address("image/svg+xml", content) for name, _, content in drawn},
+    }
+
+
+def _analyse(classifier: Classifier, split: Split, answers: Answers) -> dict[str, Any]:
+    model = classifier._model
+    routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
+    layers, right = routing.layers if routing else (), np.flatnonzero(answers.right)
+    drawings = None
+    if has_decoder(model):
+        images = classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)
+        drawn, swept = decoded(model, images)
+        both = torch.stack([images, drawn.expand_as(images)])
+        drawings = {"reconstructions": picture(tiled(both)), "dimensions": picture(tiled(swept))}
+    return {
+        "mistakes": list(_mistakes(classifier, split, answers)),
+        "right": list(_shown(classifier, split, answers, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])),
         "routing": routing,
         "assignments": {each.name: assignment_chart(each.assignments) for each in layers if each.assignments},
         # Each of its 15 changes would be a pass through a backbone.
         "viewpoint": None if "backbone" in model.options.given() else _viewpoint(classifier, split),
-        "drawings": _drawings(model, classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)),
+        "drawings": drawings,
     }
 
 
@@ -118,26 +149,23 @@ def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
     return {"images": changes.images, "charts": charts}
 
 
-def _mistakes(classifier: Classifier, split: Split, probabilities: Tensor) -> Iterator[Mistake]:
+def _mistakes(classifier: Classifier, split: Split, answers: Answers) -> Iterator[Shown]:
     """The surest first."""
-    sureness, predicted = probabilities.max(1)
-    wrong = (predicted != split.labels).nonzero().flatten()
-    for index in wrong[sureness[wrong].argsort(descending=True)][:_MISTAKES].tolist():
-        image = picture(classifier.preprocessing.to_input(split[index])[None, None])
-        truth, guess = (classifier.classes[int(labels[index])] for labels in (split.labels, predicted))
-        yield Mistake(image, split.names[index], truth, guess, sureness[index].item())
+    wrong = np.flatnonzero(~answers.right)
+    sureness = np.where(answers.truth, 0, answers.probabilities)[wrong].max(1, initial=0)
+    return _shown(classifier, split, answers, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
 
 
-@torch.no_grad()
-def _drawings(model: nn.Module, images: Tensor) -> dict[str, str] | None:
-    """What the decoder draws from each image's longest capsule, and from the first with each dimension nudged."""
-    if not isinstance(model, VectorModel) or model.decoder is None:
-        return None
-    poses = model.poses(images)
-    chosen, size = length(poses[:, : model.classes]).argmax(1), poses.shape[-1]
-    nudged = poses[0] + (_NUDGES[:, None, None] * torch.eye(size)).flatten(0, 1)[:, None]
-    swept = model.decoder(nudged, chosen[:1].expand(len(nudged))).unflatten(0, (len(_NUDGES), size))
-    return {
-        "reconstructions": picture(torch.stack([images, model.decoder(poses, chosen).expand_as(images)])),
-        "dimensions": picture(swept.transpose(0, 1)),
-    }
+def _shown(classifier: Classifier, split: Split, answers: Answers, indices: Any) -> Iterator[Shown]:
+    held = split[torch.from_numpy(indices)]
+    for index, image, explanation in zip(indices, held, explain_held(classifier, held), strict=True):
+        plain, strengths = tiled(classifier.preprocessing.to_input(image)[None, None]), explanation.map
+        overlay = None if strengths is None else picture(heated(plain, strengths))
+        labels = [
+            " + ".join(compress(answers.classes, each[index])) or "no label"
+            for each in (answers.truth, answers.decided)
+        ]
+        is_routed = explanation.parts is not None
+        yield Shown(
+            picture(plain), overlay, is_routed, split.names[index], labels[0], labels[1], explanation.probability
+        )
