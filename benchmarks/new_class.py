@@ -1,7 +1,7 @@
 """What adding a class with --from costs the others, on BelgiumTS. Usage: new_class.py SCRATCH [val] [KEY=VALUE ...]
 
-For each of three classes, it trains on the other 61, and then on five images of each of the 62. With `val` it scores the
-first run's validation images, to choose settings by.
+For each of three classes, it trains on the other 61, and then on five images of each of the 62. With `val` it scores
+the first run's validation images, to choose settings by.
 """
 
 import sys

@@ -11,6 +11,7 @@ import capsulate
 from capsulate.cli import main
 
 COMMANDS = "train", "resume", "evaluate", "predict", "export", "sweep", "report", "data", "models", "benchmark"
+COMMANDS += ("explain",)
 
 
 def calls(name, function):

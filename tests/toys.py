@@ -27,6 +27,10 @@ SMALL = {
     "capsnet": {"trunk_widths": (6,), "types": (2,)},
     "dcnet": {"trunk_widths": (3,), "trunk_depth": 2, "types": (2,)},
     "dcnet++": {"trunk_widths": (3,), "trunk_depth": 1, "types": (2,)},
+    "self-routing": {"trunk": "residual", "trunk_widths": (4, 7), "trunk_depth": 2, "types": (2, 3)},
+    "inverted-attention": {"trunk": "stem", "trunk_widths": (8,), "types": (2, 3, 3)},
+    "efficient-capsnet": {"trunk_widths": (4, 6, 6, 32)},
+    "aff-capsnet": {"trunk_widths": (6,), "types": (2,)},
 }
 QUICK = {**_SMALL_MATRIX, "epochs": 3, "batch_size": 16}
 _RESIDUAL = {"trunk": "residual", "trunk_widths": (3, 5, 9), "trunk_depth": 4, "trunk_strides": (1, 2, 1)}
@@ -145,3 +149,15 @@ def tick_with_steps(patch, seconds):
     patch(Trainer, "learn", ticking)
     patch(loop, "time", SimpleNamespace(monotonic=lambda: seconds * len(rates)))
     return rates
+
+
+def interrupt_after(patch, steps):
+    """Let Ctrl-C arrive after so many steps, of however many runs."""
+    left, learn = iter(range(steps)), Trainer.learn
+
+    def counted(*arguments):
+        if next(left, None) is None:
+            raise KeyboardInterrupt
+        return learn(*arguments)
+
+    patch.setattr(Trainer, "learn", counted)

@@ -6,7 +6,7 @@ import pytest
 import torch
 from scipy.optimize import minimize
 from scipy.special import log_softmax, softmax
-from toys import as_flags, torchrun, weights_of
+from toys import as_flags, patterns, torchrun, weights_of
 
 import capsulate
 from capsulate import CapsulateError
@@ -130,3 +130,15 @@ def test_two_processes_fine_tune(backbones, photos):
 def test_what_does_not_go_with_a_backbone(train, settings, message):
     with pytest.raises(CapsulateError, match=message):
         train("vit", **settings)
+
+
+def test_folds_of_several_labels_pass_each_image_through_the_backbone_once_and_are_explained(backbones, encoded):
+    images, labels = patterns(3, 10)
+    data, folder = (images, [[label, "any"] for label in labels]), backbones / "dinov2"
+    sweep = capsulate.sweep(data, backbone=folder, multi_label=True, folds=2, epochs=2, out="study", report=False)
+    assert [row.configuration for row in sweep.table.rows][2:] == ["attention-pooling", "linear-probe"]
+    assert 30 <= sum(encoded) < 60
+    assert sweep.evaluations()["linear-probe"].accuracy > 0.8
+    for name, routes in ("normalized-2", True), ("attention-pooling", False):
+        [explanation] = capsulate.explain(capsulate.load(f"study/{name}-seed0-fold1"), images[0])
+        assert (explanation.routed is not None, explanation.grad_cam.max() <= 1) == (routes, True)

@@ -43,9 +43,9 @@ def test_train_predict_and_export_every_model(name):
     assert metadata["preprocessing"] == {"height": 22, "width": 22, "channels": 1, "fit": "stretch", "margin": 0}
 
 
-@pytest.mark.parametrize("variant", ["hasani", "hinton", "variational"])
+@pytest.mark.parametrize("variant", ["hasani", "hinton", "variational", "self-routing", "inverted-attention"])
 def test_every_variant_exports(variant):
-    check_export(small_classifier(variant=variant, standardize="image", types=(2, 3)))
+    check_export(small_classifier(variant=variant, standardize="image", types=(2, 3), padding=1))
 
 
 @pytest.mark.parametrize("steps", [Preprocessing(22, 26, 3, "crop", 2), Preprocessing(22, 22, 1)])

@@ -25,9 +25,19 @@ def test_parameter_counts_of_the_published_networks():
         "paper-dcnet-cifar-10": 16_079_926,
         "paper-dcnet++-cifar-10": 13_153_846,
         "paper-residual-capsnet-cifar-10": 11_862_816,
+        "paper-self-routing-cifar-10": 931_664,
+        "paper-inverted-attention-cifar-10": 1_828_817,
+        "paper-efficient-capsnet-mnist": 1_573_168,
+        "paper-efficient-capsnet-multimnist": 2_090_800,
+        "paper-efficient-capsnet-smallnorb": 381_234,
+        "best-efficient-capsnet-mnist": 161_824,
+        "paper-aff-capsnet-affnist": 5_330_944 + 2_247_744,
     }
     assert {size.recipe: size.parameters for size in recipe_sizes() if size.recipe in expected} == expected
     assert create_model("matrix", (1, 24, 24), 10, variant="hasani").parameter_count() == 68_572
+    assert create_model("self-routing", (3, 32, 32), 10, types=(32, 32)).parameter_count() == 3_187_536
+    assert create_model("self-routing", (1, 32, 32), 5, trunk="plain").parameter_count() == 814_960
+    assert create_model("inverted-attention", (3, 32, 32), 10).parameter_count() == 561_297
 
 
 @pytest.mark.parametrize("trunk", ["stem", "plain", "residual"])

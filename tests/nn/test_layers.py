@@ -28,7 +28,7 @@ def moved(before, after):
     return (before.poses != after.poses)[0].flatten(2).any(2)
 
 
-@pytest.mark.parametrize("variant", [*VARIANTS, "dynamic"])
+@pytest.mark.parametrize("variant", [*(name for name, rule in VARIANTS.items() if rule.takes_iterations), "dynamic"])
 def test_each_childs_assignments_sum_to_one_and_start_even(variant):
     seen = []
     with observe_assignments(seen.append):

@@ -8,11 +8,10 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
-from toys import QUICK, patterns, weights_of
+from toys import QUICK, interrupt_after, patterns, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.training.trainer import Trainer
 
 SETTINGS = QUICK | {"report": False, "epochs": 2}
 IMAGES, LABELS = patterns(3, 16)
@@ -74,11 +73,8 @@ def test_a_dataset_of_uneven_pictures_keeps_its_class_names():
 
 
 def test_such_a_run_resumes_reports_and_replays_from_its_folder_alone(from_a_file, monkeypatch, command):
-    learn = Trainer.learn
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr(
-            Trainer, "learn", lambda *given: learn(*given) if given[2] < 4 else exec("raise KeyboardInterrupt")
-        )
+        interrupt_after(patch, 4)
         capsulate.train((IMAGES, LABELS), out="run", **SETTINGS)
     shutil.move("run", "moved")
     assert command("resume", "moved").status == 0

@@ -9,7 +9,7 @@ from capsulate.nn.capsules import Capsules
 from capsulate.nn.norm import BatchNorm
 from capsulate.nn.routed import RuledLayer
 from capsulate.nn.routing import LayerSizes, Routing, routing_for
-from capsulate.ops import Window, cast_votes
+from capsulate.ops import Votes, Window, cast_votes
 from capsulate.validation import require
 
 
@@ -52,6 +52,15 @@ class RoutedCapsules(RuledLayer):
             self.pose_norm = BatchNorm(parents * size, affine=affine and window.size > 0)
             self.logit_norm = BatchNorm(parents, affine=affine)
 
+    def _votes(self, children: Capsules) -> Votes:
+        poses, activations = children
+        if not self.routing.weigh_children:
+            activations = 0 * activations + 1  # a zero gradient, not none: DistributedDataParallel waits for each
+        if self.padding:
+            around = (self.padding,) * 4
+            poses, activations = F.pad(poses, (0, 0, 0, 0, *around)), F.pad(activations, (0, 0, *around))
+        return cast_votes(poses, activations, self.weight, self.window)
+
     def route(
         self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None
     ) -> tuple[Tensor, Tensor]:
@@ -59,12 +68,7 @@ class RoutedCapsules(RuledLayer):
 
         A rule that can will go on from `earlier` poses of the parents. `iterations` stands in for the layer's own.
         """
-        poses, activations = children
-        if not self.routing.weigh_children:
-            activations = 0 * activations + 1  # a zero gradient, not none: DistributedDataParallel waits for each
-        if around := (self.padding,) * 4 * (self.padding > 0):
-            poses, activations = F.pad(poses, (0, 0, 0, 0, *around)), F.pad(activations, (0, 0, *around))
-        poses, logits = self._routed(cast_votes(poses, activations, self.weight, self.window), earlier, iterations)
+        poses, logits = self._routed(self._votes(children), earlier, iterations)
         if self.routing.batch_norm != "none":
             poses = self.pose_norm(poses.flatten(0, 2).flatten(1)).reshape(poses.shape)
             logits = self.logit_norm(logits.flatten(0, 2)).reshape(logits.shape)

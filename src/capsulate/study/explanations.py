@@ -121,7 +121,7 @@ def _routed(model: Model, inputs: Tensor, chosen: Tensor) -> Tensor | None:
         return None
     relevance = preference * _activations(children[top]).flatten(1)
     for each in reversed(lower):
-        relevance = _passed_down(each, _activations(children[each]), assignments[id(each)], relevance)
+        relevance = _passed_down(each, children[each], assignments[id(each)], relevance)
     grid = tuple(_activations(children[(*lower, top)[0]]).shape[1:-1])
     if grid in (
         (),
@@ -145,17 +145,15 @@ def _activations(children: Capsules | Tensor) -> Tensor:
     return length(children) if isinstance(children, Tensor) else children.activations
 
 
-def _passed_down(layer: Any, activations: Tensor, assignments: Tensor, relevance: Tensor) -> Tensor:
-    """Each parent's relevance goes to its children [N, H, W, types], by their shares of its mass."""
-    padding = layer.padding
-    padded = F.pad(
-        activations if layer.routing.weigh_children else torch.ones_like(activations), (0, 0, *[padding] * 4)
-    )
+def _passed_down(layer: Any, children: Any, assignments: Tensor, relevance: Tensor) -> Tensor:
+    """Each parent's relevance goes to its children [N, H, W, types], by what their votes add to its pose."""
+    padding, votes = layer.padding, layer._votes(children)
+    padded, dense, weights = votes.activations, votes.dense(), assignments * votes.children()[1][..., None]
     count, height, width, types = padded.shape
     seen = layer.window.positions(height, width, padded.device)
-    weights = assignments * padded.flatten(1, 2)[:, seen].flatten(3)[..., None]
+    support = (weights * (dense * (weights[..., None] * dense).sum(3, keepdim=True)).sum(-1)).relu()
     of_parents = relevance.reshape(count, *seen.shape[:2], 1, -1)
-    received = (weights / weights.sum(3, keepdim=True).clamp_min(1e-12) * of_parents).sum(-1).reshape(count, -1, types)
+    received = (support / support.sum(3, keepdim=True).clamp_min(1e-30) * of_parents).sum(-1).reshape(count, -1, types)
     total = torch.zeros_like(padded).flatten(1, 2).index_add_(1, seen.flatten(), received).view_as(padded)
     return total[:, padding : height - padding, padding : width - padding]
 

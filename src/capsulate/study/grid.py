@@ -35,11 +35,12 @@ def configurations(
 
     schedules = schedules or [own or None]
     first: Any = changed(iterations=schedules[0]).options()
-    schedules += [(1,) * len(first.iterations)] * (controls and bool(own))
+    ones = (1,) * len(first.iterations) if own else None
+    schedules += [ones] * controls
     recipes = []
     for variant in list(variants) or [base.variant]:
         iterates = not variant or routing_for(variant).takes_iterations
-        for schedule in schedules if iterates else [(1,) * len(first.iterations)]:
+        for schedule in schedules if iterates else [ones]:
             recipes.append(changed(variant=variant, iterations=schedule))
     if controls and base.backbone:
         recipes += [changed(model="linear-probe"), changed(model="attention-pooling", types=first.types)]

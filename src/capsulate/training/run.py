@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
 
@@ -118,7 +119,8 @@ def validation_text(dataset: Dataset) -> bytes:
     """What validation.csv holds, which is nothing without a validation split."""
     if dataset.val is None:
         return b""
-    labels = (dataset.classes[label] for label in dataset.val.labels.tolist())
+    classes, rows = dataset.classes, dataset.val.labels.tolist()
+    labels = (classes[row] if isinstance(row, int) else "|".join(compress(classes, row)) for row in rows)
     return csv_text([("image", "class"), *zip(dataset.val.names, labels, strict=True)]).encode(
         errors="backslashreplace"
     )

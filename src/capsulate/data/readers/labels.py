@@ -48,10 +48,16 @@ def _require_one_each(counts: Counter[Label], is_table: bool, as_is: bool) -> No
         return
     pieces = {label: _pieces(label) for label in counts if isinstance(label, str)}
     alone = {label.strip(_AROUND) for label in pieces}
-    joined = [label for label, each in pieces.items() if len(set(each)) > 1 and alone.issuperset(each)]
+    uses = Counter(piece for each in pieces.values() for piece in set(each))
+
+    def is_joined(label: str) -> bool:
+        """A space or a comma can be part of a name. A bar or a list is none, once a piece turns up elsewhere."""
+        is_list = re.search(r"^\[|[|;]", label) and any(uses[piece] > 1 for piece in pieces[label])
+        return len(set(pieces[label])) > 1 and (bool(is_list) or alone.issuperset(pieces[label]))
+
+    joined = list(filter(is_joined, pieces))
     sure = is_table and any(re.search(r"[\s|;,]", label) for label in joined)
-    words = {piece for each in pieces.values() for piece in each}
-    if not joined and len(pieces) > len(words) and len(set(map(len, pieces.values()))) > 1:
+    if not joined and len(pieces) > len(uses) and len(set(map(len, pieces.values()))) > 1:
         joined = [label for label, each in pieces.items() if len(each) > 1]
     if joined:
         count, example = sum(map(counts.__getitem__, joined)), f"{joined[0]!r}, of {' and '.join(pieces[joined[0]])}"

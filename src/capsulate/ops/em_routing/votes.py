@@ -72,7 +72,11 @@ class Votes(ABC):
         *grid, parents = self._shape
         shape = *grid, self.children_per_parent, parents
         if assignments is None:
-            if self.window.size and not self._is_linear and backend_for(self.poses.device) != "reference":
+            if (
+                self.window.size
+                and not self._is_linear
+                and backend_for(self.poses.device, self.poses.dtype) != "reference"
+            ):
                 return self._convolved() / parents
             assignments = self.poses.new_full((), 1 / parents).expand(shape)
         require_shape("assignments", assignments, shape)

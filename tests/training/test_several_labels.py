@@ -1,0 +1,116 @@
+import json
+from pathlib import Path
+
+import numpy as np
+import onnxruntime
+import pytest
+import torch
+from layouts import table
+from PIL import Image
+from sklearn.metrics import f1_score
+from toys import QUICK, SMALL
+
+import capsulate
+from capsulate import CapsulateError, nn
+from capsulate.data import DataOptions, load_dataset, on_disk
+from capsulate.inference.tasks import SeveralLabels
+from capsulate.sklearn import CapsuleClassifier
+
+NAMES = np.array(["across", "down", "spot"])
+
+
+def drawn(count, seed=0):
+    random = np.random.default_rng(seed)
+    images, rows = random.integers(0, 60, (count, 22, 22), dtype=np.uint8), random.random((count, 3)) < 0.5
+    images[rows[:, 0], 3:6, 8:], images[rows[:, 1], 8:, 3:6], images[rows[:, 2], 11:17, 11:17] = 255, 255, 255
+    return images, rows.astype(int)
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    data = {"train": drawn(200), "test": drawn(40, 1)}
+    return capsulate.train(
+        data, multi_label=True, out=tmp_path_factory.mktemp("several") / "run", **QUICK | {"epochs": 10}
+    )
+
+
+def test_cells_columns_rows_arrays_and_lists_give_the_same_labels():
+    images, rows = drawn(24)
+    for index, image in enumerate(images):
+        Image.fromarray(image).save(f"{index}.png")
+    lists = [NAMES[row == 1].tolist() for row in rows]
+    np.savez("arrays.npz", images=images, labels=rows, classes=NAMES)
+    sources = [
+        table(Path("cells.csv"), [["file", "tags"], *([f"{i}.png", " ".join(each)] for i, each in enumerate(lists))]),
+        table(Path("python.csv"), [["file", "labels"], *([f"{i}.png", each] for i, each in enumerate(lists))]),
+        table(Path("hot.csv"), [["file", *NAMES], *([f"{i}.png", *row] for i, row in enumerate(rows))]),
+        table(
+            Path("long.csv"),
+            [["file", "label"], *([f"{i}.png", n] for i, each in enumerate(lists) for n in each or [""])],
+        ),
+        "arrays.npz",
+        (images, lists),
+    ]
+    for data in sources:
+        with on_disk(data) as source:
+            dataset = load_dataset(source, DataOptions(multi_label=True, val_fraction=0))
+            assert (dataset.classes, dataset.train.labels.tolist()) == (tuple(NAMES), rows.tolist())
+            with pytest.raises(CapsulateError, match="--multi-label"):
+                load_dataset(source, DataOptions())
+
+
+def test_the_loss_by_hand():
+    loss = nn.class_loss(torch.tensor([[0.0, np.log(3), np.log(3)]]), torch.tensor([[1, 1, 0]]))
+    assert loss.item() == pytest.approx(-np.log(1 / 2 * 3 / 4 * 1 / 4))
+
+
+def test_each_threshold_has_the_best_f1():
+    truth = torch.rand(80, 3, generator=(generator := torch.Generator().manual_seed(0))) < torch.tensor([0.1, 0.5, 0])
+    task, temperature = SeveralLabels.fitted(logits := truth + torch.randn(80, 3, generator=generator), truth.long())
+    probabilities = task.probabilities(logits.double(), temperature)
+    for label in 0, 1:
+        best = max(f1_score(truth[:, label], logits[:, label] >= each) for each in logits[:, label])
+        assert f1_score(truth[:, label], task.decide(probabilities)[:, label]) == pytest.approx(best)
+    assert (task.thresholds[2], probabilities.mean().item()) == (
+        0.5,
+        pytest.approx(truth.double().mean().item(), abs=0.02),
+    )
+
+
+def test_predictions_figures_and_the_report(run, command):
+    (images, rows), classifier = drawn(40, 1), capsulate.load(run)
+    said = np.array([[name in each.labels for name in classifier.classes] for each in classifier.predict(images)])
+    assert (said == rows).all(1).mean() == run.metrics["test_accuracy"] > 0.85
+    assert run.metrics["test_macro_f1"] == pytest.approx(f1_score(rows, said, average="macro"))
+    np.savez("test.npz", images, rows)
+    result = json.loads(command("evaluate", run.path, "test.npz", "--json", "--out", "paper").out)
+    assert (result["exact_match"], result["mean_average_precision"]) == (
+        run.metrics["test_accuracy"],
+        pytest.approx(run.metrics["test_mean_average_precision"]),
+    )
+    assert "Exact match" in command("evaluate", run.path, "test.npz", "--with", run.path).out
+    assert "Mean average precision" in (run.path / "report.html").read_text()
+    Image.fromarray(images[(said == [1, 0, 1]).all(1)][0]).save("two.png")
+    assert "two.png,0|2," in command("predict", run.path, "two.png", "--csv").out
+    assert "cannot reject" in command("predict", run.path, "two.png", "--reject").err
+
+
+def test_exports_give_the_same_labels(run):
+    (images, _), classifier = drawn(9, 2), capsulate.load(run)
+    classifier.export("model.onnx")
+    [labels] = onnxruntime.InferenceSession("model.onnx").run(["labels"], {"images": images[:, None] / np.float32(255)})
+    assert [tuple(map(str, np.flatnonzero(row))) for row in labels] == [
+        each.labels for each in classifier.predict(images)
+    ]
+    assert classifier.export("model.c") < 1e-3
+    assert classifier.export("small.c", int8=True) < 0.3
+    assert f"{classifier.thresholds['2']:.8e}f}};" in Path("model.c").read_text()
+
+
+@pytest.mark.parametrize(
+    ("name", "options"), [("cnn", {}), ("capsnet", {}), ("matrix", {"variant": "hinton", "balance": True})]
+)
+def test_other_losses_learn_them(name, options):
+    estimator = CapsuleClassifier(model=name, epochs=8, batch_size=16, learning_rate=0.01, **SMALL[name], **options)
+    images, rows = drawn(40, 1)
+    assert (estimator.fit(*drawn(160)).predict(images) == rows).mean() > 0.8
