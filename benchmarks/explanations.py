@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import numpy as np
+import torch
 
 import capsulate
 from capsulate.data import DataOptions, load_dataset
@@ -45,6 +46,7 @@ if not run.exists():
 images, labels, boxes = cluttered(mnist.test, 1000, 2)
 trained = capsulate.load(run)
 untrained = copy.deepcopy(trained)
+torch.manual_seed(0)
 fresh = capsulate.create_model(trained.model.name, (1, SIDE, SIDE), 10, **trained.model.options.given())
 untrained.model.load_state_dict(dict(fresh.named_parameters()), strict=False)
 ours, random = (capsulate.explain(each, list(images)) for each in (trained, untrained))

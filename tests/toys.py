@@ -67,7 +67,11 @@ def write_photos(root, names=("cat", "dog", "owl"), counts=(("train", 24), ("tes
 
 def small_model(name="matrix", shape=(1, 22, 22), classes=3, **options):
     torch.manual_seed(0)
-    return capsulate.create_model(name, shape, classes, **SMALL[name] | options)
+    model = capsulate.create_model(name, shape, classes, **SMALL[name] | options)
+    for key, parameter in model.named_parameters():
+        if key.endswith(".router"):  # which begins at zero, where no image differs from another
+            parameter.data.normal_(std=0.3)
+    return model
 
 
 def small_classifier(name="matrix", classes=("cat", "dog", "owl"), shape=(1, 22, 22), **options):

@@ -30,7 +30,7 @@ def test_parameter_counts_of_the_published_networks():
         "paper-efficient-capsnet-mnist": 1_573_168,
         "paper-efficient-capsnet-multimnist": 2_090_800,
         "paper-efficient-capsnet-smallnorb": 381_234,
-        "best-efficient-capsnet-mnist": 161_824,
+        "short-efficient-capsnet-mnist": 161_824,
         "paper-aff-capsnet-affnist": 5_330_944 + 2_247_744,
     }
     assert {size.recipe: size.parameters for size in recipe_sizes() if size.recipe in expected} == expected
@@ -74,13 +74,14 @@ def test_an_image_scores_the_same_alone_and_on_the_reference(name, options):
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_the_first_of_six_routed_layers_gets_a_gradient(variant):
-    model = small_model(variant=variant, types=(4,) * 6, windows=(3, 3, 1, 1, 1), iterations=(2,) * 6)
+    iterations = (1 + VARIANTS[variant].takes_iterations,) * 6
+    model = small_model(variant=variant, types=(4,) * 6, windows=(3, 3, 1, 1, 1), iterations=iterations)
     model.loss(torch.rand(4, 1, 22, 22), torch.tensor([0, 1, 2, 0])).backward()
     first, last = model.convolutional[0].weight.grad.norm(), model.head.weight.grad.norm()
     assert first > 1e-4 * last > 0
 
 
-@EVERY_MODEL
+@pytest.mark.parametrize("name", sorted(SMALL.keys() - {"self-routing"}))  # which pads, and takes any size
 def test_a_small_input_is_told_the_smallest_size_that_works(name):
     with pytest.raises(CapsulateError, match="smallest size") as error:
         small_model(name, (1, 4, 30))

@@ -41,7 +41,9 @@ def test_the_peak_is_on_the_digit_and_depends_on_the_weights():
     for parameter in classifier.model.parameters():
         if parameter.ndim > 1:
             parameter.data.normal_(std=parameter.std().item())
-    assert on_the_digit(capsulate.explain(classifier, list(images))) < 0.6
+    random = capsulate.explain(classifier, list(images))
+    assert on_the_digit(random) < on_the_digit(trained) - 0.2
+    assert np.mean([a.routed.argmax() != b.routed.argmax() for a, b in zip(trained, random, strict=True)]) > 0.6
 
 
 def test_grad_cam_by_its_definition():

@@ -59,6 +59,6 @@ def test_without_its_data_a_run_still_gets_its_curves(photos, command):
     shutil.rmtree("photos")
     status, _, err = command("report", run.path)
     assert status == 0
-    assert "only the curves" in err
+    assert "shows no images" in err
     assert "Curves" in Page(run).texts
     assert "Confusion" not in Page(run).texts

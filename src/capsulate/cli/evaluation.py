@@ -108,9 +108,9 @@ def _say_evaluation(evaluation: "Evaluation") -> None:
     for name, form in (_SHOWN_OF_SEVERAL if answers.several else _SHOWN).items():
         say(f"{title(name, answers)}: {text(evaluation.metrics[name], form)}")
     classes, has_matrix = evaluation.classes, 0 < len(evaluation.confusion) <= _MOST_CLASSES_IN_A_MATRIX
-    rows: list[list[object]] = [["#", "Class", "Images", "Recall", "Precision"]]
+    rows: list[list[object]] = [["#", "Class", "Images", "Recall", *["Precision"] * answers.several]]
     for label, (name, figures) in enumerate(evaluation.class_metrics.items()):
-        shares = (figures[key].value for key in ("sensitivity", "precision"))
+        shares = (figures[key].value for key in ("sensitivity", *["precision"] * answers.several))
         rows.append(
             [
                 label,

@@ -59,7 +59,7 @@ def predict(
     with console.silenced(sys.stdout.isatty()), predictor._quickest_start(paths):
         for each in predictions:
             if json:
-                say_json(asdict(each))
+                say_json({key: value for key, value in asdict(each).items() if key != "labels" or predictor.thresholds})
             elif csv:
                 numbers = *each.probabilities.values(), *each.scores.values(), each.familiarity
                 say_row(each.path, "|".join(each.labels), *(round(number, 6) for number in numbers))

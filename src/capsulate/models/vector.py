@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from capsulate.models.base import Model, Options, Reduction, Shape
 from capsulate.nn import Capsules, Decoder, VectorClassCapsules, VectorPrimaryCapsules, margin_loss
-from capsulate.nn.routing import Routing, routing_for
+from capsulate.nn.routing import EMRouting, Routing, VariationalRouting, routing_for
 from capsulate.ops import length
 from capsulate.options import option
 from capsulate.validation import require
@@ -37,6 +37,8 @@ class VectorOptions(Options):
             require(len(getattr(self, name)) == count, f"This model takes {count} value{'s' * (count > 1)} for {name}.")
         require(self.variant or not self.routing, "routing changes a variant. Name one with --variant.")
         if rule := self.rule:
+            is_em = type(rule) in (EMRouting, VariationalRouting)
+            require(not is_em, f"A vector model has no option variant={self.variant}, whose result is an activation.")
             object.__setattr__(self, "routing", asdict(rule))
             object.__setattr__(self, "iterations", self.iterations if rule.takes_iterations else (1,))
 

@@ -128,7 +128,8 @@ def _outdated(settings: Settings, layer: Mapping[str, Any]) -> set[str]:
         outdated.add("backbone_description")
     if layer.get("trunk", settings.get("trunk")) != settings.get("trunk"):
         outdated.update(OF_A_TRUNK)
-    if ("variant" in layer or "routing" in layer) and "routing" in option_names(settings["model"]):
+    means_another_thing = settings["model"] in RECIPES and "routing" not in option_names(settings["model"])
+    if ("variant" in layer or "routing" in layer) and not means_another_thing:
         variant = layer.get("variant", settings.get("variant", "normalized"))
         same = variant == settings.get("variant")
         rule = routing_for(variant, layer.get("routing", settings.get("routing") if same else None))
