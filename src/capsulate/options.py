@@ -72,7 +72,7 @@ def declare(owner: type, name: str) -> None:
 def _kinds(annotation: Any) -> set[Any]:
     if get_origin(annotation) in (Union, UnionType):
         return set().union(*map(_kinds, get_args(annotation))) - {NoneType}
-    return {str if get_origin(annotation) is Literal else get_origin(annotation) or annotation}
+    return {get_origin(annotation) or annotation}
 
 
 def names_in(section: Section | None) -> list[str]:

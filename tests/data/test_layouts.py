@@ -235,3 +235,9 @@ def test_an_archive_gets_a_message(root, check):
     for source in archive, root:
         with pytest.raises(CapsulateError, match=r"photos\.tar\.gz is an archive\. Unpack it"):
             check(source)
+
+
+def test_class_folders_still_count_beside_a_table_that_makes_no_sense(root, check):
+    classes = "fake_images", "real_images"
+    table(class_folders(root, 10, classes) / "notes.csv", [["file", "a", "b"], ["fake_images/0.png", "x", "y"]])
+    check(root, classes=classes, says="a table could not be read")

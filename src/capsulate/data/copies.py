@@ -36,7 +36,7 @@ class Copies:
     def sentences(self, sizes: dict[str, int]) -> list[str]:
         """For splits of these sizes. Repeats within one split and class harm no result, and get none."""
         lines = []
-        for split in "test", "val":
+        for split in (each for each in ("test", "val") if each in sizes):
             if count := len(self.leaked(split)):
                 how_many = f"All {count:,}" if count == sizes[split] > 1 else f"{count:,} of the {sizes[split]:,}"
                 untrained = any({copy.split for copy in each} - {DROPPED} == {"val", "test"} for each in self.sets)

@@ -31,7 +31,7 @@ _ORDER: tuple[SplitName, ...] = "train", "val", "test"
 
 def training_catalog(location: str, options: DataOptions) -> Catalog:
     """It has training images, and no validation split in which there is nothing to score."""
-    catalog = read_catalog(location, options)
+    catalog = read_catalog(location, options, to_train=True)
     if "train" not in catalog.parts:
         raise CapsulateError(f"{location} has no training images. Add a train split, or give one split's own folder.")
     if not options.as_is and (val := catalog.parts.get("val")):

@@ -60,7 +60,7 @@ def read_model(path: Path) -> Contents:
         if "backbone" in description["options"] and not description["options"]["backbone_description"]:
             raise TypeError("its backbone")  # which would be fetched
         preprocessing = Preprocessing.from_dict(description["preprocessing"])
-        reading = Reading(**description.get("reading", {"as_is": True})).reading()  # as format 1 read its data
+        reading = Reading(**description.get("reading", {})).reading()
         task = stored_task(description.get("task"))
         with torch.random.fork_rng(devices=[]):
             model = create_model(

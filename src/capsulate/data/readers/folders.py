@@ -1,6 +1,7 @@
 """Reading a folder: one per class, alone or inside train, validation and test folders, or images with a table."""
 
 from collections import defaultdict
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -20,11 +21,17 @@ _MOST_LOOSE_IMAGES_NAMED = 10
 def read_folder(root: Path, reading: Reading) -> Catalog:
     """Each split is labelled by its class folders, or else by a table."""
     top = _unwrapped(root, past_tables=not reading.named_columns)
-    tabled = read_folder_tables(root, top, reading) if reading.named_columns or not reading.as_is else None
-    if tabled is None:
+    try:
+        tabled = read_folder_tables(root, top, reading)
+    except CapsulateError as error:
+        if reading.named_columns or not _is_sorted(root, top):
+            raise
+        console.warn(f"The classes are the folders' names, since a table could not be read. {error}")
+        return read_class_folders(root, top, reading.as_is)
+    if tabled is None or (reading.as_is and not reading.named_columns and _is_sorted(root, top)):
         unused = [file for folder in {root, top} for file in tables_in(folder) if file.suffix.lower() != ".txt"]
         catalog = read_class_folders(root, top, reading.as_is)
-        if unused and not reading.as_is:
+        if unused:
             console.notify(f"The classes are the folders' names. For the labels in {unused[0]}, give that file.")
         return catalog
     used = {file.parent for part in tabled.parts.values() if isinstance(part.images, list) for file in part.images}
@@ -42,6 +49,14 @@ def read_folder(root: Path, reading: Reading) -> Catalog:
         *(Skipped(str(each), "no table labels its images") for each in unlabelled),
     ]
     return replace(tabled, parts=tabled.parts | rest.parts, classes=tabled.classes or rest.classes, skipped=skipped)
+
+
+def _is_sorted(root: Path, top: Path) -> bool:
+    """Whether its folders alone would make a dataset."""
+    with suppress(CapsulateError):
+        train = read_class_folders(root, top).parts.get("train")
+        return train is not None and len(set(train.labels)) > 1 and not all(map(split_named, train.class_counts()))
+    return False
 
 
 def read_class_folders(root: Path, top: Path | None = None, as_is: bool = True) -> Catalog:
@@ -97,7 +112,10 @@ def _split_inside_classes(catalog: Catalog, depth: int) -> Catalog:
     meanings = {folder: split_named(folder) for folder in set(folders)}
     for index, folder in enumerate(folders):
         by_split[meanings[folder]].append(index)
-    if not by_split.keys() & {"val", "test"}:
+    held_out = [*by_split.get("val", ()), *by_split.get("test", ())]
+    if 2 * len({whole.labels[index] for index in held_out}) <= len(catalog.classes):
+        if held_out:
+            console.warn(f"{whole.names[held_out[0]]} will train, since few classes have a folder for that split.")
         return catalog
     console.notify("Taking the splits from the folders inside each class. --as-is trains on them all.")
     if stray := by_split.pop(None, []):

@@ -13,8 +13,8 @@ _SEPARATORS = "|;,+"
 _AROUND = " []()'\""
 
 
-def with_settled_labels(catalog: Catalog, reading: Reading) -> Catalog:
-    """Every label is a tuple under `multi_label`, and otherwise a name."""
+def with_settled_labels(catalog: Catalog, reading: Reading, to_train: bool) -> Catalog:
+    """Every label is a tuple under `multi_label`, and otherwise a name. To score, a model's own classes decide."""
     counts = Counter(label for part in catalog.parts.values() for label in part.labels)
     if reading.multi_label or catalog.has_several:
         names = classes_of(counts) if not all(isinstance(label, tuple) for label in counts) else []
@@ -23,7 +23,7 @@ def with_settled_labels(catalog: Catalog, reading: Reading) -> Catalog:
             separator = "|"  # columns or rows have already told the labels apart
         settled = {label: _several(label, separator) for label in counts}
     else:
-        _require_one_each(counts, catalog.has_table, reading.as_is)
+        _require_one_each(counts, catalog.has_table, reading.as_is or not to_train)
         settled = {label: classes_in(label)[0] for label in counts}
     if all(label == value for label, value in settled.items()):
         return catalog

@@ -50,7 +50,7 @@ def short_name(location: str) -> str:
     return re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name)[:40].strip("-") or "data"
 
 
-def read_catalog(location: str, reading: Reading) -> Catalog:
+def read_catalog(location: str, reading: Reading, to_train: bool = False) -> Catalog:
     try:
         catalog = read_named(location) if location in NAMED else _read_path(Path(location), reading)
     except OSError as error:
@@ -60,7 +60,7 @@ def read_catalog(location: str, reading: Reading) -> Catalog:
     if not catalog.has_table and (unused := reading.named_columns):
         flag = f"--{unused[0].replace('_', '-')}"
         raise UnfitOptionError(f"{flag} names a column, and {location} has no table. Leave it out.", unused[0])
-    return with_settled_labels(catalog, reading)
+    return with_settled_labels(catalog, reading, to_train)
 
 
 def _read_path(path: Path, reading: Reading) -> Catalog:
