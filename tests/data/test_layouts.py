@@ -117,7 +117,7 @@ def test_pixels_in_one_column(root, check):
 
 
 @pytest.mark.parametrize("label_first", [True, False])
-@pytest.mark.parametrize("heading", ["pixel{}", "{}", None])
+@pytest.mark.parametrize("heading", ["pixel{}", "p_0_{}_", "{}", None])
 @pytest.mark.parametrize("order", ["grey", "by pixel", "by plane"])
 def test_a_column_for_each_pixel(root, check, order, heading, label_first):
     slope = (np.arange(20)[:, None, None] * [0, 2, 0] + [0, 0, 60]).astype(np.uint8)
@@ -180,6 +180,9 @@ def test_a_folder_that_holds_a_copy_of_itself(root, check, name):
         ("{name}/images/{number}.png", "{name}/masks/{number}.png"),
         ("{name}/scans/{number}.jpg", "{name}/lungs/{number}.png"),
         ("{name}/x ({number}).png", "{name}/x ({number})_mask_1.png"),
+        ("{name}/scan{number}.png", "{name}/scan{number}_lesion.bmp"),
+        ("{name}/{number}.jpg", "{name}/{number}.png"),
+        ("{name}/{number}.jpg", "{name}/mask_{number}.png"),
         ("images/{name}/{number}.png", "masks/{name}/{number}.png"),
         ("{name}/{number}.png", "{name}_GT/{number}.png"),
     ],
@@ -241,3 +244,9 @@ def test_class_folders_still_count_beside_a_table_that_makes_no_sense(root, chec
     classes = "fake_images", "real_images"
     table(class_folders(root, 10, classes) / "notes.csv", [["file", "a", "b"], ["fake_images/0.png", "x", "y"]])
     check(root, classes=classes, says="a table could not be read")
+
+
+def test_a_table_of_true_and_false_whose_validation_images_are_missing(root, check):
+    rows = [[name, *(kind == each for each in range(3)), "train"] for name, kind in loose(root / "img", 10)]
+    file = table(root / "t.csv", [["id", *CLASSES, "split"], *rows, ["gone", True, False, False, "val"]])
+    check(file, says="counts as absent")

@@ -9,6 +9,7 @@ DROPPED = "dropped"  # the split of a training image that --drop-duplicates took
 
 _SPLITS = {"train": "training", "val": "validation", "test": "test"}
 _LARGEST_SET_IN_PAIRS = 100
+_NOTABLE_SHARE = 0.05
 
 
 class Copy(NamedTuple):
@@ -34,7 +35,7 @@ class Copies:
         return [copy.row for each in sets for copy in each if copy.split == split]
 
     def sentences(self, sizes: dict[str, int]) -> list[str]:
-        """For splits of these sizes. Repeats within one split and class harm no result, and get none."""
+        """For splits of these sizes. A few repeats within training harm no result, and get none."""
         lines = []
         for split in (each for each in ("test", "val") if each in sizes):
             if count := len(self.leaked(split)):
@@ -48,6 +49,9 @@ class Copies:
         kept = ([copy for copy in each if copy.split != DROPPED] for each in self.sets)
         if count := sum(len(each) for each in kept if len({copy.label for copy in each}) > 1):
             lines.append(f"{count:,} images have a duplicate under another label.")
+        repeats = sum(max(0, sum(copy.split == "train" for copy in each) - 1) for each in self.sets)
+        if repeats > _NOTABLE_SHARE * sizes["train"]:
+            lines.append(f"{repeats:,} of the {sizes['train']:,} training images repeat another.")
         if dropped := sum(copy.split == DROPPED for each in self.sets for copy in each):
             lines.append(f"{dropped:,} duplicates are left out of training.")
         elif lines:

@@ -57,7 +57,7 @@ class Columns:
     def of_files(self, names_files: Callable[[int], bool]) -> int:
         if (column := self.named(*PATH_NAMES)) is not None:
             return column
-        found = [column for column in range(len(self.keys)) if names_files(column)]
+        found = [column for column, key in enumerate(self.keys) if key not in LABEL_NAMES and names_files(column)]
         return self._only(found, "images", "--path-column")
 
     def of_splits(self, cells: Cells) -> int | None:
@@ -80,7 +80,9 @@ class Columns:
             what = "gives each image a split, but no label" if len(self.keys) > 1 else "has no labels"
             raise NoLabelsError(f"{self.file} {what}. Add a column named label.")
         likely = [column for column in cells if _LIKELY_LABELS.fullmatch(self.keys[column])]
-        hot = [column for column, each in cells.items() if {"0", "1", ""}.issuperset(each)]
+        hot = [
+            column for column, each in cells.items() if {"0", "1", "", "false", "true"}.issuperset(map(str.lower, each))
+        ]
         if len(hot) > 1 and (
             _are_one_hot([cells[each] for each in hot]) or (not likely and self._are_tags(hot, cells))
         ):
@@ -114,4 +116,4 @@ def _are_splits(values: Counter[str]) -> bool:
 
 
 def _are_one_hot(columns: list[list[str]]) -> bool:
-    return all(row.count("1") == 1 for row in zip(*columns, strict=True))
+    return all(sum(cell.lower() in ("1", "true") for cell in row) == 1 for row in zip(*columns, strict=True))

@@ -12,6 +12,7 @@ from capsulate.data.options import Reading
 from capsulate.data.paths import images_under, list_folder, natural_key
 from capsulate.data.readers.folder_tables import names_classes, read_folder_tables, tables_in
 from capsulate.data.readers.lookalikes import true_classes, without_masks
+from capsulate.data.readers.table import split_in_name
 from capsulate.errors import CapsulateError
 
 _LAYOUT = "Put the images of each class in a folder named after it, or give a CSV file of paths and labels."
@@ -29,7 +30,12 @@ def read_folder(root: Path, reading: Reading) -> Catalog:
         console.warn(f"The classes are the folders' names, since a table could not be read. {error}")
         return read_class_folders(root, top, reading.as_is)
     if tabled is None or (reading.as_is and not reading.named_columns and _is_sorted(root, top)):
-        unused = [file for folder in {root, top} for file in tables_in(folder) if file.suffix.lower() != ".txt"]
+        unused = [
+            file
+            for folder in {root, top}
+            for file in tables_in(folder)
+            if file.suffix.lower() != ".txt" or split_in_name(file)
+        ]
         catalog = read_class_folders(root, top, reading.as_is)
         if unused:
             console.notify(f"The classes are the folders' names. For the labels in {unused[0]}, give that file.")

@@ -85,6 +85,7 @@ class _Items:
         self.pairs, self.classes = pairs, getattr(pairs, "classes", None)
         self.is_pair = isinstance(pairs, tuple | list) and len(pairs) == 2
         is_indexed = isinstance(pairs, Sized) and hasattr(pairs, "__getitem__") and not hasattr(pairs, "shape")
+        is_indexed &= not isinstance(pairs, torch.utils.data.IterableDataset)
         require(is_indexed, f"{type(pairs).__name__} is no data. {_KINDS}")
         if self.is_pair:
             require(all(isinstance(each, Sized) for each in pairs), f"That pair has no images and labels. {_KINDS}")

@@ -40,7 +40,7 @@ def _several(label: Label, separator: str | None) -> Label:
 
 
 def _require_one_each(counts: Counter[Label], is_table: bool, as_is: bool) -> None:
-    remedy = "Give --multi-label, or one label for each image"
+    remedy = "Give --multi-label, or one label for each image (--label-column chooses)"
     if marked := [label for label in counts if len(classes_in(label)) != 1]:
         example = f", such as {' and '.join(marked[0])}" if marked[0] else ", or none"
         raise CapsulateError(f"{sum(map(counts.__getitem__, marked)):,} rows have several labels{example}. {remedy}.")

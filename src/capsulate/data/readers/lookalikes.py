@@ -15,7 +15,7 @@ from capsulate.data.pixels import UnreadableImageError, opened
 
 _MASK = r"(?:masks?|seg(?:s|ments?|mentations?)?|gt|ground[-_ ]?truths?|annotations?|labels?|trimaps?)"
 _MASK_NAME = re.compile(rf"(?:.*[-_ .])?{_MASK}(?:[-_ .].*)?", re.IGNORECASE)
-_MASK_AFFIX = re.compile(rf"^{_MASK}[-_ .]|[-_ .]{_MASK}(?:[-_ ]?\d+)?$", re.IGNORECASE)
+_AFFIXES = re.compile(r"[-_ .][^\W\d_]+(?:[-_ ]?\d+)?$"), re.compile(r"^[^\W\d_]+[-_ .]")
 _ANYWAY = "; --as-is reads them"
 _PROBED, _MOST_FOLDERS_PROBED = 3, 4
 
@@ -52,12 +52,28 @@ def without_masks(folder: Path, images: list[Path]) -> tuple[list[Path], list[Sk
     masked = masked if len(masked) < len(by_place) else set()
     skipped = [Skipped(str(folder.joinpath(*place)), f"it holds masks{_ANYWAY}") for place in sorted(masked)]
     kept = [image for image in images if image.parts[len(folder.parts) : -1] not in masked] if masked else images
-    bare = {image: _MASK_AFFIX.sub("", image.stem) for image in kept if _MASK_AFFIX.search(image.stem)}
-    stems = {image.stem for image in kept if image not in bare} if bare else set()
-    if beside := [image for image, stem in bare.items() if stem in stems]:
-        skipped.append(Skipped(str(folder / "*"), f"{len(beside)} files such as {beside[0].name} are masks{_ANYWAY}"))
-        kept = [image for image in kept if bare.get(image) not in stems]
+    for ending, files in _beside_others(kept).items():
+        if is_mask_name(ending.rpartition(".")[0].rstrip("0123456789")) or (
+            _are_drawn(list(files)) and not _are_drawn(list(files.values()))
+        ):
+            reason = f"{len(files)} files such as {next(iter(files)).name} are masks{_ANYWAY}"
+            skipped.append(Skipped(str(folder / "*"), reason))
+            kept = [image for image in kept if image not in files]
     return kept, skipped
+
+
+def _beside_others(images: list[Path]) -> dict[str, dict[Path, Path]]:
+    """By what their names add, the files that extend another's name or repeat it in another format; with that other."""
+    by_stem: dict[str, list[Path]] = defaultdict(list)
+    for image in images:
+        by_stem[image.stem].append(image)
+    found: dict[str, dict[Path, Path]] = defaultdict(dict)
+    for stem, files in by_stem.items():
+        bare = next((each for pattern in _AFFIXES if (each := pattern.sub("", stem)) != stem and each in by_stem), stem)
+        for file in files if bare != stem or len({each.suffix for each in files}) > 1 else ():
+            if other := next((each for each in by_stem[bare] if each != file and each.parent == file.parent), None):
+                found[stem.replace(bare, "_", 1) + file.suffix][file] = other
+    return found
 
 
 def _are_drawn(files: Sequence[Path]) -> bool:

@@ -38,11 +38,6 @@ class Lookup:
             for base, file in (*written.items(), *(each for each in self._by_stem(name) if each[0] not in written)):
                 if (other := by_base[base].setdefault(name, file)) != file and base not in written:
                     raise self._ambiguous(name, other, file)
-        if not by_base:
-            raise CapsulateError(
-                f"The images that {self.table} lists, such as {names[0]}, do not exist. "
-                f"Give whole paths from {self.folder}."
-            )
         # Folders may share the images out. One that repeats the names of a likelier one holds something else.
         found: dict[str, tuple[Path, Path]] = {}
         ranked = sorted(by_base, key=lambda base: self._rank(base, split))
@@ -51,7 +46,7 @@ class Lookup:
                 found |= {name: (base, file) for name, file in by_base[base].items()}
             elif self._rank(found[shared][0], split) == self._rank(base, split):
                 raise self._ambiguous(shared, found[shared][0], base)
-        return [found[name][1] if name in found else ranked[0] / name for name in names]
+        return [found[name][1] if name in found else [*ranked, self.folder][0] / name for name in names]
 
     def _ambiguous(self, name: str, first: Path, second: Path) -> CapsulateError:
         return CapsulateError(

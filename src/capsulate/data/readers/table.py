@@ -1,5 +1,6 @@
 """Reading a table of images and labels. Every kind becomes the same thing: its images, and its other columns."""
 
+import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -86,6 +87,10 @@ def read_table(file: Path, reading: Reading, usual_split: SplitName = "train") -
         else:
             images = table.pixels[rows]
         parts[split] = replace(whole.take(rows), images=images, rows=np.arange(len(rows)))
+    if seen and not any(map(os.path.isfile, seen)):
+        raise CapsulateError(
+            f"The images that {file} lists, such as {names[0]}, do not exist. Give whole paths from {file.parent}."
+        )
     classes = classes_of(parts["train"].labels if "train" in parts else ())
     return Catalog(parts, classes, skipped, grouped_by_column=groups is not None, has_table=True)
 

@@ -2,6 +2,7 @@
 
 import math
 import re
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,6 @@ from numpy.typing import NDArray
 from capsulate.data.readers.delimited import LEAST_PIXELS, Row
 from capsulate.errors import CapsulateError
 
-_HEADING = re.compile(r"([a-z]*[_ .]?)\d+|(\d+)x(\d+)", re.IGNORECASE)
 _NUMBER = re.compile(r"-?\d+(\.\d*)?([eE][-+]?\d+)?")
 _BETWEEN = str.maketrans("[](),;", "      ")
 _COMPARED_IMAGES = 100
@@ -34,10 +34,9 @@ def is_picture(cell: str) -> bool:
 
 def pixel_columns(headings: list[str]) -> list[int]:
     """Those that are numbered alike, as pixel1, 3x7 or just 12, if they are enough for an image."""
-    kinds = [(match[1] or "") if (match := _HEADING.fullmatch(each)) else None for each in headings]
-    commonest = max(set(kinds) - {None}, key=kinds.count, default="")
-    columns = [place for place, kind in enumerate(kinds) if kind == commonest]
-    return columns if len(columns) >= LEAST_PIXELS else []
+    kinds = [re.sub(r"\d+", "0", each.casefold()) for each in headings]
+    counts = Counter(kinds)
+    return [place for place, kind in enumerate(kinds) if "0" in kind and counts[kind] >= LEAST_PIXELS]
 
 
 def has_spare_column(count: int) -> bool:
@@ -65,9 +64,9 @@ def as_images(file: Path, rows: Sequence[NDArray[Any]], lines: list[int], last_h
     images = np.stack(rows)
     if images.dtype == np.uint8 and images.max() == 1:
         images *= 255
-    if (match := _HEADING.fullmatch(last_heading)) and match[2]:
+    if len(corner := list(map(int, re.findall(r"\d{1,5}", last_heading)))) == 2:
         for first in 1, 0:
-            if math.prod(size := (int(match[2]) + 1 - first, int(match[3]) + 1 - first)) == count:
+            if math.prod(size := [each + 1 - first for each in corner]) == count and min(size) > 1:
                 return images.reshape(-1, *size, 1)
     if not (shape := _square(count)):
         raise CapsulateError(f"An image in {file} has {count} values, which make no square. Save them as .npz.")
