@@ -42,10 +42,9 @@ class Copies:
                 how_many = f"All {count:,}" if count == sizes[split] > 1 else f"{count:,} of the {sizes[split]:,}"
                 untrained = any({copy.split for copy in each} - {DROPPED} == {"val", "test"} for each in self.sets)
                 source = "training or validation" if untrained and split == "test" else "training"
-                lines.append(
-                    f"{how_many} {_SPLITS[split]} images are copies of {source} images, "
-                    f"so {_SPLITS[split]} accuracy will look too good."
-                )
+                copies = f"are copies of {source} images" if count > 1 else f"is a copy of a {source} image"
+                name = _SPLITS[split]
+                lines.append(f"{how_many} {name} images {copies}, so {name} accuracy will look too good.")
         kept = ([copy for copy in each if copy.split != DROPPED] for each in self.sets)
         if count := sum(len(each) for each in kept if len({copy.label for copy in each}) > 1):
             lines.append(f"{count:,} images have a duplicate under another label.")
