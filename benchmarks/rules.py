@@ -11,7 +11,7 @@ import torch
 from capsulate import create_model, nn
 from capsulate.study.benchmark_meters import peak_bytes
 
-BATCH = 32
+BATCH = 16
 
 
 def windows(grid, layer):

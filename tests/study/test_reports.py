@@ -61,4 +61,4 @@ def test_without_its_data_a_run_still_gets_its_curves(photos, command):
     assert status == 0
     assert "shows no images" in err
     assert "Curves" in Page(run).texts
-    assert "Confusion" not in Page(run).texts
+    assert "Worst mistakes" not in Page(run).texts

@@ -1,6 +1,7 @@
 """Explanations as pictures."""
 
 import io
+import math
 import os
 from collections.abc import Iterator
 from contextlib import suppress
@@ -90,7 +91,7 @@ def require_decoder(model: Model) -> None:
 def figure(classifier: Classifier, path: Path, explanation: Explanation, poses: bool) -> Image.Image:
     """The image, as large as is useful, beside its maps; and with `poses`, its capsule's dimensions below them."""
     small = classifier.preprocessing
-    zoom = max(1, round(_SIDE / max(small.height, small.width)))
+    zoom = math.ceil(_SIDE / max(small.height, small.width))
     large = replace(small, height=zoom * small.height, width=zoom * small.width, margin=zoom * small.margin)
     picture = tiled(large.to_input(decode_images([path], large).images)[None])
     panels = [(f"{console.printable(explanation.label)[:30]}, {explanation.probability:.0%}", picture)]

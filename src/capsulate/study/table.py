@@ -204,11 +204,11 @@ class Table:
                 f"These {'folds' if self.has_folds else 'seeds'} cannot tell it apart from {', '.join(level[1:])}."
             )
         lines.append(f"Recommended: {self.recommended}, the cheapest schedule that is not measurably worse.")
-        if comparisons := self.comparisons():
-            return [
-                *lines,
-                *(f"On the test {'folds' if self.has_folds else 'split'}, {each.conclusion}" for each in comparisons),
-            ]
+        tested = [
+            f"On the test {'folds' if self.has_folds else 'split'}, {each.conclusion}" for each in self.comparisons()
+        ]
+        if self.has_folds:  # which overlap, as Welch's test does not allow for
+            return lines + tested
         for control in (row for row in self.rows if row.configuration in CONTROLS and not row.diverged):
             if measurably_worse(control.accuracy, best.accuracy):
                 relation = "is measurably worse than the best schedule"
@@ -217,7 +217,7 @@ class Table:
             else:
                 relation = "cannot be told apart from the best schedule"
             lines.append(f"The {control.configuration} control, at {control.accuracy.mean:.2%}, {relation}.")
-        return lines
+        return lines + tested
 
 
 def measurably_worse(candidate: Estimate, best: Estimate) -> bool:
