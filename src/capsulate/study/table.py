@@ -162,9 +162,11 @@ class Table:
         unrouted = [row for row in self._schedules if re.search("-1+$", row.configuration)]
         best = next((row for row in self._schedules if row not in unrouted), next(iter(unrouted), None))
         controls = [row for row in self.rows if row.configuration in CONTROLS and not row.diverged]
-        found = []
-        for control in (row for row in unrouted + controls if best and row is not best):
-            assert best is not None
+        if best is None:
+            return []
+        found, variant = [], best.configuration.rpartition("-")[0]
+        own = [row for row in unrouted if row is not best and row.configuration.rpartition("-")[0] == variant]
+        for control in own + controls:
             theirs = {(each.seed, each.fold): each.test_accuracy for each in control.outcomes}
             pairs = ((each.test_accuracy, theirs.get((each.seed, each.fold))) for each in best.outcomes)
             if differences := [a - b for a, b in pairs if a is not None and b is not None]:
