@@ -77,7 +77,8 @@ def test_the_first_of_six_routed_layers_gets_a_gradient(variant):
     iterations = (1 + VARIANTS[variant].takes_iterations,) * 6
     model = small_model(variant=variant, types=(4,) * 6, windows=(3, 3, 1, 1, 1), iterations=iterations)
     model.loss(torch.rand(4, 1, 22, 22), torch.tensor([0, 1, 2, 0])).backward()
-    first, last = model.convolutional[0].weight.grad.norm(), model.head.weight.grad.norm()
+    deciding = getattr(model.head, "router", model.head.weight)  # self-routing's classes do not depend on their votes
+    first, last = model.convolutional[0].weight.grad.norm(), deciding.grad.norm()
     assert first > 1e-4 * last > 0
 
 
