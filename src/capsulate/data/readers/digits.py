@@ -134,12 +134,12 @@ def _real(folder: Path) -> Part:
 
 def _imitated(test: Part, generator: torch.Generator) -> Part:
     digits = _Digits.of(test).images.repeat(_VERSIONS_IN_TEST, 1, 1)
-    images: NDArray[Any] = torch.cat([_distorted(each, generator) for each in digits.split(_AT_ONCE)]).numpy()
+    images: NDArray[Any] = torch.cat([distorted(each, generator) for each in digits.split(_AT_ONCE)]).numpy()
     names, groups = [f"imitation/{index}" for index in range(len(images))], list(map(str, range(len(test))))
     return Part.of(images[..., None], test.labels * _VERSIONS_IN_TEST, names, groups=groups * _VERSIONS_IN_TEST)
 
 
-def _distorted(digits: Tensor, generator: torch.Generator) -> Tensor:
+def distorted(digits: Tensor, generator: torch.Generator) -> Tensor:
     """Turned by up to 20°, sheared and stretched by up to 0.2, and put anywhere in 40×40 that keeps all the ink."""
     turn, shear, wide, high, *places = torch.rand(6, len(digits), generator=generator) * 2 - 1
     cos, sin, one, zero = (

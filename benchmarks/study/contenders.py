@@ -1,0 +1,33 @@
+"""Who takes part, and the settings among which validation chooses for each."""
+
+from typing import Any
+
+import designs  # noqa: F401
+from tasks import NewViews, Task, data_of
+
+Settings = dict[str, Any]
+
+DEFAULT, NO_ROUTING, REDESIGNED = "normalized", "normalized, no routing", "normalized, redesigned"
+CONTROLS = NO_ROUTING, "cnn", "attention-pooling", "linear-probe"
+
+_RULES = "hasani", "hinton", "variational", "self-routing", "inverted-attention"
+_AS_THE_OTHERS = {"routing": {"batch_norm": "affine", "loss": "cross-entropy"}, "label_smoothing": 0.1}
+
+
+def contenders(task: Task) -> dict[str, list[Settings]]:
+    """Everyone tries two learning rates. The further tries all go to routing, so that a "no" does not rest on them."""
+    is_head = task.settings.get("model") == "capsule-head"
+    usual = {DEFAULT: {}, NO_ROUTING: {"iterations": (1,) if is_head else (1, 1, 1)}}
+    usual |= {name: {"model": name} for name in (CONTROLS[2:] if is_head else ["cnn"])}
+    usual |= {name: {"variant": name} for name in _RULES}
+    rates = 0.01, 0.003 if is_head else 0.025
+    tries = {name: [own | {"learning_rate": rate} for rate in rates] for name, own in usual.items()}
+    for name in "hasani", "hinton":
+        tries[name].append(usual[name] | _AS_THE_OTHERS)
+    tries[REDESIGNED] = [{"routing": {"likelihood_weight": 0.25}}, {"variant": "learned-sharpness"}]
+    if not is_head:
+        images = task.settings["epochs"] * len(data_of(task).train)
+        tries[REDESIGNED] += [{"model": "rising", "rise": images * 3 // 4}, {"model": "shared"}]
+    if isinstance(task, NewViews):  # elsewhere its distorted images would break the protocol
+        tries[REDESIGNED].append({"model": "following", "following": 0.1})
+    return tries

@@ -1,0 +1,25 @@
+"""One run of one task."""
+
+from dataclasses import replace
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
+
+from tasks import Figures, Stage, Task, data_of
+
+from capsulate import console
+from capsulate.training import launch
+from capsulate.training.peers import Peers
+from capsulate.training.plan import choose_recipe, make_plan
+
+
+def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Figures:
+    """The last epoch is scored, on this stage's images alone."""
+    settings = task.settings | changes | {"keep": "last"}
+    with console.silenced(), TemporaryDirectory() as scratch:
+        data, (recipe, _) = data_of(task), choose_recipe(None, settings, by_data=False)
+        # A few training images stand in for validation, which only fits the temperature here.
+        given = replace(data, val=data.train.at_most(128), test=data.splits[stage])
+        run = launch.start(make_plan(recipe, dataset=given), Path(scratch, "run"), Peers())
+        costs = {"parameters": run.metrics["parameters"], "seconds": run.metrics["train_seconds"]}
+        return task.figures(run, data, stage) | costs
