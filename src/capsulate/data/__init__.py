@@ -1,7 +1,7 @@
 """Named datasets and users' images, as tensors of bytes: reading, preprocessing, splits and augmentation."""
 
 from capsulate.data.augmentation import Augmentation, warp
-from capsulate.data.dataset import Dataset, Skipped, Split
+from capsulate.data.dataset import Dataset, Skipped, Split, rows_of
 from capsulate.data.decoding import Decoded, decode_images
 from capsulate.data.loading import load_dataset, load_split
 from capsulate.data.options import DataOptions

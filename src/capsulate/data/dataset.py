@@ -123,3 +123,8 @@ class Dataset:
                 checksum = zlib.crc32(images.numpy().data, checksum)
             checksum = zlib.crc32(split.labels.contiguous().numpy().data, checksum)
         return f"{checksum:08x}"
+
+
+def rows_of(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
+    """[N, classes], of class numbers [N] or of such rows."""
+    return labels.astype(bool) if labels.ndim == 2 else np.equal(labels[:, None], np.arange(classes))

@@ -7,7 +7,7 @@ import torch
 from PIL import Image, ImageDraw
 
 from capsulate import console
-from capsulate.data.dataset import Dataset, Skipped
+from capsulate.data.dataset import Dataset, Skipped, rows_of
 from capsulate.data.pixels import as_rgb
 
 _SHEET_CLASSES = 100
@@ -30,16 +30,11 @@ class Summary:
 
 def summarize(dataset: Dataset) -> Summary:
     counts = {
-        name: tuple(_present(split.labels, len(dataset.classes)).sum(0).tolist())
+        name: tuple(rows_of(split.labels.numpy(), len(dataset.classes)).sum(0).tolist())
         for name, split in dataset.splits.items()
     }
     duplicates = tuple(tuple((copy.split, copy.name) for copy in each) for each in dataset.copies.across_splits)
     return Summary(dataset.classes, counts, dataset.skipped, duplicates)
-
-
-def _present(labels: torch.Tensor, classes: int) -> torch.Tensor:
-    """[N, classes], for the first so many."""
-    return labels if labels.ndim > 1 else labels[:, None] == torch.arange(classes)
 
 
 def contact_sheet(dataset: Dataset) -> Image.Image:
@@ -50,7 +45,7 @@ def contact_sheet(dataset: Dataset) -> Image.Image:
     classes = dataset.classes[:_SHEET_CLASSES]
     size = _CAPTION_WIDTH + _SHEET_COLUMNS * (tile_width + _GAP), _GAP + len(classes) * (tile_height + _GAP)
     sheet = Image.new("RGB", size, "white")
-    present = _present(dataset.train.labels, len(classes))
+    present = torch.from_numpy(rows_of(dataset.train.labels.numpy(), len(classes)))
     for label, name in enumerate(classes):
         top = _GAP + label * (tile_height + _GAP)
         ImageDraw.Draw(sheet).text((_GAP, top), console.printable(name)[:20], "black", font_size=14)

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsulate.data import Split
+from capsulate.data import Split, rows_of
 
 _ARRAYS = "names", "truth", "decided", "probabilities"
 
@@ -59,8 +59,3 @@ class Answers:
         arrays = {name: getattr(self, name)[chosen] for name in _ARRAYS}
         groups = None if self.groups is None else self.groups[chosen]
         return replace(self, **arrays, groups=groups, columns={key: each[chosen] for key, each in self.columns.items()})
-
-
-def rows_of(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
-    """[N, classes], of class numbers [N] or of such rows."""
-    return labels.astype(bool) if labels.ndim == 2 else np.equal(labels[:, None], np.arange(classes))

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from capsulate.evaluation.answers import Answers
-from capsulate.evaluation.statistics import t_quantile
+from capsulate.evaluation.statistics import Z, t_quantile
 from capsulate.validation import require
 
 _SURE = 0.05
@@ -54,7 +54,7 @@ def on_images(first: Answers, second: Answers, names: tuple[str, str]) -> Compar
     error = math.sqrt(won + lost + 1 - (won - lost) ** 2 / size) / size
     difference, units = float(gains.mean()), first.units()
     if (groups := int(units.max()) + 1) == count:
-        wald = _within(middle, t_quantile(1e9) * error)
+        wald = _within(middle, Z * error)
         return Comparison(*names, difference, wald, mcnemar, "McNemar's test", won, lost, mcnemar)
     spread = math.sqrt(np.square(np.bincount(units, gains - difference)).sum() * groups / max(groups - 1, 1)) / count
     interval, chance = _t_test(difference, max(spread, error), groups - 1)

@@ -11,10 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from capsulate.data import rows_of
 from capsulate.data.paths import natural_key
 from capsulate.data.readers.columns import key_of
 from capsulate.evaluation import tables
-from capsulate.evaluation.answers import Answers, rows_of
+from capsulate.evaluation.answers import Answers
 from capsulate.evaluation.comparison import Comparison, on_images
 from capsulate.evaluation.statistics import Measures, measure
 from capsulate.files import Place

@@ -15,7 +15,7 @@ from capsulate.evaluation.answers import Answers
 Array = NDArray[Any]
 
 BINS = 15  # of equal width, for calibration
-_Z = 1.959964
+Z = 1.959964  # standard errors on each side of a 95% interval
 _MOST_RESAMPLES, _LEAST_RESAMPLES = 2000, 200
 _MOST_DRAWS, _MOST_SUMS = 5e6, 1e9
 _MEANS = {
@@ -107,9 +107,9 @@ class _Resamples:
                 return Measure(share)
             variance = np.nanvar((self.total(hits & among) / self.total(among))[1:]) * units / (units - 1)
             count = min(count, share * (1 - share) / variance) if variance > 1e-15 else units
-            count *= (_Z / t_quantile(units - 1)) ** 2
-        middle, spread = share + _Z**2 / (2 * count), _Z * np.sqrt(share * (1 - share) / count + (_Z / count / 2) ** 2)
-        low, high = (float(each / (1 + _Z**2 / count)) for each in (middle - spread, middle + spread))
+            count *= (Z / t_quantile(units - 1)) ** 2
+        middle, spread = share + Z**2 / (2 * count), Z * np.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2)
+        low, high = (float(each / (1 + Z**2 / count)) for each in (middle - spread, middle + spread))
         return Measure(share, min(max(low, 0.0), share), max(min(high, 1.0), share))
 
 

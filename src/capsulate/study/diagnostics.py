@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from capsulate import console
-from capsulate.data import Data, Split, warp
+from capsulate.data import Data, Preprocessing, Split, warp
 from capsulate.data.catalog import SplitName
 from capsulate.inference import Classifier
 from capsulate.inference.scoring import infer_logits
@@ -98,6 +98,10 @@ class _Recorder:
         )
 
 
+def batch_to_watch(preprocessing: Preprocessing) -> int:
+    return _PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1
+
+
 def routed_layers(model: nn.Module) -> dict[str, Routed]:
     return {name: module for name, module in model.named_modules() if isinstance(module, Routed)}
 
@@ -120,7 +124,7 @@ def inspect_routing(
         current = recorders[layer]
         current.note_children(*inputs)
 
-    batches = chosen.batches(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1)
+    batches = chosen.batches(batch_to_watch(preprocessing))
     inputs = [model.encode(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
     with ExitStack() as held:
         for layer in recorders:

@@ -18,10 +18,9 @@ from capsulate.models.linear_probe import LinearProbe
 from capsulate.nn import Capsules, VectorPrimaryCapsules
 from capsulate.nn.matrix import RoutedCapsules
 from capsulate.ops import length, observe_assignments, use_backend
-from capsulate.study.diagnostics import routed_layers
+from capsulate.study.diagnostics import batch_to_watch, routed_layers
 from capsulate.validation import require
 
-_PIXELS_PER_BATCH = 8_000  # the reference stores every vote
 _LEAST_PREFERENCE = 1e-6  # below it, the assignments are even but for rounding
 
 
@@ -57,7 +56,7 @@ def explain(classifier: Classifier, images: ImageSource | Iterable[ImageSource])
 def explain_held(classifier: Classifier, held: Tensor) -> Iterator[Explanation]:
     """For uint8 [N, *held_shape]."""
     model, preprocessing = classifier._model.eval(), classifier.preprocessing
-    for batch in held.split(_PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1) if len(held) else ():
+    for batch in held.split(batch_to_watch(preprocessing)) if len(held) else ():
         with torch.no_grad():
             inputs = model.encode(preprocessing.to_input(batch).to(next(model.parameters())))
         logits, cams = _grad_cam(model, inputs)
@@ -123,10 +122,8 @@ def _routed(model: Model, inputs: Tensor, chosen: Tensor) -> Tensor | None:
     for each in reversed(lower):
         relevance = _passed_down(each, children[each], assignments[id(each)], relevance)
     grid = tuple(_activations(children[(*lower, top)[0]]).shape[1:-1])
-    if grid in (
-        (),
-        (1, 1),
-    ):  # the layer sees its grid as one list, which lies as the trunk's or its primary layer's does
+    if grid in ((), (1, 1)):
+        # The layer sees its grid as one list, which lies as the trunk's or its primary layer's does.
         primary = getattr(model, "primary", None)
         is_vector = not isinstance(top, RoutedCapsules)
         if not grids or is_vector != isinstance(primary, VectorPrimaryCapsules):
