@@ -3,6 +3,7 @@
 It makes the runs that FOLDER lacks, and prints each task's table. docs/choosing.md has the method.
 """
 
+import math
 import sys
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from contenders import CONTROLS, NO_ROUTING, contenders
 from record import Record
 from tasks import TASKS
 
-from capsulate.evaluation.comparison import over_runs
+from capsulate.evaluation.statistics import t_quantile
 
 TUNING_SEED, FRESH_SEEDS = 0, range(1, 6)
 
@@ -32,16 +33,19 @@ def confirmed(record: Record) -> dict[str, Scores]:
     }
 
 
-def with_interval(values: np.ndarray, sign: str = "") -> str:
-    mean = over_runs(list(values), 0, ("", ""))
-    return f"{100 * mean.difference:{sign}.1f} ± {100 * (mean.difference - mean.interval[0]):.1f}"
+def with_interval(values: np.ndarray, is_difference: bool = False) -> str:
+    """A star marks a difference whose interval excludes zero."""
+    mean = values.mean()
+    reach = t_quantile(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    star = " *" if is_difference and abs(mean) > reach else ""
+    return f"{100 * mean:{'+' * is_difference}.1f} ± {100 * reach:.1f}{star}"
 
 
 def print_column(title: str, scores: Scores) -> None:
     rival = max(scores.keys() & set(CONTROLS) - {NO_ROUTING}, key=lambda name: scores[name].mean())
     print(f"\n| {title} | Mean | Less no routing | Less {rival} |\n|---|---|---|---|")
     for name, own in scores.items():
-        gains = ("" if name == other else with_interval(own - scores[other], "+") for other in (NO_ROUTING, rival))
+        gains = ("" if name == other else with_interval(own - scores[other], True) for other in (NO_ROUTING, rival))
         print("|", " | ".join([name, with_interval(own), *gains]), "|")
 
 
