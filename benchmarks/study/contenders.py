@@ -3,7 +3,7 @@
 from typing import Any
 
 import designs  # noqa: F401
-from tasks import NewViews, Task, data_of
+from tasks import NewViews, Task, Unfamiliar, data_of
 
 Settings = dict[str, Any]
 
@@ -20,6 +20,8 @@ def contenders(task: Task) -> dict[str, list[Settings]]:
     usual = {DEFAULT: {}, NO_ROUTING: {"iterations": (1,) if is_head else (1, 1, 1)}}
     usual |= {name: {"model": name} for name in (CONTROLS[2:] if is_head else ["cnn"])}
     usual |= {name: {"variant": name} for name in _RULES}
+    if isinstance(task, Unfamiliar):  # where it was ahead, which may be owed to its layers and not to its routing
+        usual["hasani, no routing"] = usual["hasani"] | usual[NO_ROUTING]
     rates = 0.01, 0.003 if is_head else 0.025
     tries = {name: [own | {"learning_rate": rate} for rate in rates] for name, own in usual.items()}
     for name in "hasani", "hinton":
