@@ -3,16 +3,16 @@
 It makes the runs that FOLDER lacks, and prints each task's table. docs/choosing.md has the method.
 """
 
-import math
 import sys
 from pathlib import Path
 
 import numpy as np
-from contenders import CONTROLS, NO_ROUTING, contenders
+from contenders import NO_ROUTING, contenders
 from record import Record
 from tasks import TASKS
 
-from capsulate.evaluation.statistics import t_quantile
+from capsulate.evaluation.comparison import over_runs
+from capsulate.study.table import CONTROLS
 
 TUNING_SEED, FRESH_SEEDS = 0, range(1, 6)
 
@@ -35,14 +35,14 @@ def confirmed(record: Record) -> dict[str, Scores]:
 
 def with_interval(values: np.ndarray, is_difference: bool = False) -> str:
     """A star marks a difference whose interval excludes zero."""
-    mean = values.mean()
-    reach = t_quantile(len(values) - 1) * values.std(ddof=1) / math.sqrt(len(values))
+    tested = over_runs(list(values), 0, ("", ""))
+    mean, reach = tested.difference, tested.difference - tested.interval[0]
     star = " *" if is_difference and abs(mean) > reach else ""
     return f"{100 * mean:{'+' * is_difference}.1f} ± {100 * reach:.1f}{star}"
 
 
 def print_column(title: str, scores: Scores) -> None:
-    rival = max(scores.keys() & set(CONTROLS) - {NO_ROUTING}, key=lambda name: scores[name].mean())
+    rival = max(scores.keys() & set(CONTROLS), key=lambda name: scores[name].mean())
     print(f"\n| {title} | Mean | Less no routing | Less {rival} |\n|---|---|---|---|")
     for name, own in scores.items():
         gains = ("" if name == other else with_interval(own - scores[other], True) for other in (NO_ROUTING, rival))

@@ -1,14 +1,11 @@
 """Who takes part, and the settings among which validation chooses for each."""
 
-from typing import Any
-
 import designs  # noqa: F401
 from tasks import NewViews, Task, Unfamiliar, data_of
 
-Settings = dict[str, Any]
+from capsulate.training.presets import Settings
 
 DEFAULT, NO_ROUTING, REDESIGNED = "normalized", "normalized, no routing", "normalized, redesigned"
-CONTROLS = NO_ROUTING, "cnn", "attention-pooling", "linear-probe"
 
 _RULES = "hasani", "hinton", "variational", "self-routing", "inverted-attention"
 _AS_THE_OTHERS = {"routing": {"batch_norm": "affine", "loss": "cross-entropy"}, "label_smoothing": 0.1}
@@ -18,7 +15,7 @@ def contenders(task: Task) -> dict[str, list[Settings]]:
     """Everyone tries two learning rates. The further tries all go to routing, so that a "no" does not rest on them."""
     is_head = task.settings.get("model") == "capsule-head"
     usual = {DEFAULT: {}, NO_ROUTING: {"iterations": (1,) if is_head else (1, 1, 1)}}
-    usual |= {name: {"model": name} for name in (CONTROLS[2:] if is_head else ["cnn"])}
+    usual |= {name: {"model": name} for name in (["attention-pooling", "linear-probe"] if is_head else ["cnn"])}
     usual |= {name: {"variant": name} for name in _RULES}
     if isinstance(task, Unfamiliar):  # where it was ahead, which may be owed to its layers and not to its routing
         usual["hasani, no routing"] = usual["hasani"] | usual[NO_ROUTING]
