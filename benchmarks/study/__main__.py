@@ -1,14 +1,14 @@
-"""Where routing pays. Usage: python benchmarks/study FOLDER [TASK ...]
+"""Where routing pays. Usage: python benchmarks/study FOLDER [TASK ...] [--jobs N]
 
 It makes the runs that FOLDER lacks, and prints each task's table. docs/choosing.md has the method.
 """
 
-import sys
+from argparse import ArgumentParser
 from pathlib import Path
 
 import numpy as np
 from contenders import NO_ROUTING, contenders
-from record import Record
+from record import Entry, Record
 from tasks import TASKS
 
 from capsulate.evaluation.comparison import over_runs
@@ -19,18 +19,19 @@ TUNING_SEED, FRESH_SEEDS = 0, range(1, 6)
 Scores = dict[str, np.ndarray]  # a figure of each fresh seed, by column or by contender
 
 
-def confirmed(record: Record) -> dict[str, Scores]:
+def confirmed(record: Record, jobs: int) -> dict[str, Scores]:
     """Each contender's figures on the test images, by the settings and methods that validated best."""
-    chosen = {}
-    for name, tries in contenders(record.task).items():
-        tuned = [(each, record.figures(name, each, "val", TUNING_SEED)) for each in tries]
-        settings, figures = max(tuned, key=lambda pair: next(iter(pair[1].values())))
-        chosen[name] = settings, record.task.columns(figures)
-    runs = [{name: record.figures(name, chosen[name][0], "test", seed) for name in chosen} for seed in FRESH_SEEDS]
-    return {
-        name: {column: np.array([run[name][key] for run in runs]) for column, key in columns.items()}
-        for name, (_, columns) in chosen.items()
-    }
+    tries = [[Entry(name, each, "val", TUNING_SEED) for each in own] for name, own in contenders(record.task).items()]
+    record.complete([each for own in tries for each in own], jobs)
+    chosen = [max(own, key=lambda each: next(iter(record.figures(each).values()))) for own in tries]
+    record.complete([each._replace(stage="test", seed=seed) for seed in FRESH_SEEDS for each in chosen], jobs)
+
+    def columns(best: Entry) -> Scores:
+        runs = [record.figures(best._replace(stage="test", seed=seed)) for seed in FRESH_SEEDS]
+        keys = record.task.columns(record.figures(best))
+        return {column: np.array([run[key] for run in runs]) for column, key in keys.items()}
+
+    return {each.contender: columns(each) for each in chosen}
 
 
 def with_interval(values: np.ndarray, is_difference: bool = False) -> str:
@@ -49,9 +50,13 @@ def print_column(title: str, scores: Scores) -> None:
         print("|", " | ".join([name, with_interval(own), *gains]), "|")
 
 
-folder = Path(sys.argv[1])
-folder.mkdir(parents=True, exist_ok=True)
-for task in sys.argv[2:] or TASKS:
-    results = confirmed(Record(folder, task))
+parser = ArgumentParser(description=__doc__)
+parser.add_argument("folder", type=Path)
+parser.add_argument("tasks", nargs="*", help=f"of {', '.join(TASKS)}; by default all")
+parser.add_argument("--jobs", type=int, default=1, help="runs at once")
+asked = parser.parse_args()
+asked.folder.mkdir(parents=True, exist_ok=True)
+for task in asked.tasks or TASKS:
+    results = confirmed(Record(asked.folder, task), asked.jobs)
     for column in results[NO_ROUTING]:
         print_column(f"{task}, {column}", {name: columns[column] for name, columns in results.items()})

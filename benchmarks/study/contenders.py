@@ -1,6 +1,5 @@
 """Who takes part, and the settings among which validation chooses for each."""
 
-import designs  # noqa: F401
 from tasks import NewViews, Task, Unfamiliar, data_of
 
 from capsulate.training.presets import Settings

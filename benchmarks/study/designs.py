@@ -91,7 +91,7 @@ class FollowingPoses(MatrixCapsuleNetwork):
     options_type = FollowingOptions
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        maps = torch.eye(2) + _SKEW * (2 * torch.rand(len(images), 2, 2) - 1)
+        maps = (torch.eye(2) + _SKEW * (2 * torch.rand(len(images), 2, 2) - 1)).to(images.device)
         grid = F.affine_grid(F.pad(maps.inverse(), (0, 1)), list(images.shape), align_corners=False)
         both = torch.cat([images, F.grid_sample(images, grid, padding_mode="border", align_corners=False)])
         logits, poses = self._with_features(both)

@@ -5,6 +5,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import designs  # noqa: F401
 from tasks import Figures, Stage, Task, data_of
 
 from capsulate import console

@@ -50,10 +50,16 @@ class WrongTestLabels(tasks.Task):
 
 tasks.TASKS["toy"] = WrongTestLabels(dict(data="sample", limit=640, epochs=3, model="cnn", trunk_widths=(8, 16, 16)))
 folder = Path({str(tmp_path)!r})
-first = [record.Record(folder, "toy").figures("cnn", dict(), stage, 1) for stage in ("val", "test")]
+entries = [record.Entry("cnn", dict(), stage, 1) for stage in ("val", "test")]
+
+def figures():
+    (stored := record.Record(folder, "toy")).complete(entries)
+    return list(map(stored.figures, entries))
+
+first = figures()
 assert first[0]["accuracy"] > 0.4 > 0.15 > first[1]["accuracy"], first
 record.trial = None
-assert [record.Record(folder, "toy").figures("cnn", dict(), stage, 1) for stage in ("val", "test")] == first
+assert figures() == first
 """)
 
 
