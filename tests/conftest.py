@@ -1,7 +1,9 @@
 import gc
 import os
+import struct
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 from filelock import FileLock
 from toys import QUICK, write_photos
@@ -61,6 +63,18 @@ def photos(tmp_path_factory):
 def trained(photos, tmp_path_factory):
     """A finished run on `photos`. No test may change it."""
     return capsulate.train(photos, out=tmp_path_factory.mktemp("runs") / "run", report=False, **QUICK | {"epochs": 8})
+
+
+@pytest.fixture
+def mnist(tmp_path, monkeypatch):
+    """Each digit is a square whose grey tells its class, and whose size its split."""
+    monkeypatch.setenv("CAPSULATE_DATA", str(tmp_path / "home"))
+    (folder := tmp_path / "home/mnist").mkdir(parents=True)
+    for stem, count, side in ("train", 120, 12), ("t10k", 20, 10):
+        labels, images = np.arange(count, dtype=np.uint8) % 10, np.zeros((count, 28, 28), np.uint8)
+        images[:, 8 : 8 + side, 8 : 8 + side] = 100 + 10 * labels[:, None, None]
+        (folder / f"{stem}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 0x803, count, 28, 28) + images.tobytes())
+        (folder / f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 0x801, count) + labels.tobytes())
 
 
 @pytest.fixture

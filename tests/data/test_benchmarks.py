@@ -1,7 +1,6 @@
 """MultiMNIST, affNIST and smallNORB, on files that are written here to their formats."""
 
 import gzip
-import struct
 import zipfile
 
 import numpy as np
@@ -13,17 +12,6 @@ from toys import QUICK, weights_of
 import capsulate
 from capsulate import CapsulateError
 from capsulate.data import DataOptions, Preprocessing, load_dataset, load_split
-
-
-@pytest.fixture
-def mnist(data_home):
-    """Each digit is a square whose grey tells its class, and whose size its split."""
-    (folder := data_home / "mnist").mkdir(parents=True)
-    for stem, count, side in ("train", 120, 12), ("t10k", 20, 10):
-        labels, images = np.arange(count, dtype=np.uint8) % 10, np.zeros((count, 28, 28), np.uint8)
-        images[:, 8 : 8 + side, 8 : 8 + side] = 100 + 10 * labels[:, None, None]
-        (folder / f"{stem}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 0x803, count, 28, 28) + images.tobytes())
-        (folder / f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 0x801, count) + labels.tobytes())
 
 
 def test_multimnist_overlays_two_classes_of_one_split_and_draws_afresh(mnist):

@@ -30,12 +30,13 @@ class ImageFeed:
         self.plan, self.device, self.peers = plan, device, peers
         # A GPU holds its own copy of images that are in memory, so that a step need not wait for them.
         self.images = train if device.type == "cpu" or isinstance(train.held, np.memmap) else train.images.to(device)
+        self.labels = train.labels.to(device)
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         """This process's share of these training images, augmented."""
         dataset, own = self.plan.dataset, self.peers.own
         if dataset.redraw:
-            images = dataset.redraw(dataset.train[indices], dataset.train.labels[indices.cpu()], generator)[own]
+            images = dataset.redraw(self.images[indices].to(generator.device), self.labels[indices], generator)[own]
         else:
             images = self.images[indices[own]]
         return self.plan.recipe.augment(images.to(self.device), dataset.preprocessing, generator, (len(indices), own))

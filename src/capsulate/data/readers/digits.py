@@ -3,7 +3,7 @@
 import math
 import zipfile
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cache, cached_property
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +27,8 @@ _AT_ONCE = 5_000
 
 def placed(digits: Tensor, shift: int, generator: torch.Generator) -> Tensor:
     """uint8 [N, 28, 28], each anywhere in a frame of `shift` black pixels on every side."""
-    top, left = torch.randint(2 * shift + 1, (2, len(digits), 1, 1), generator=generator, device=generator.device).cpu()
-    side, steps = digits.shape[1] + 2 * shift, torch.arange(digits.shape[1])
+    top, left = torch.randint(2 * shift + 1, (2, len(digits), 1, 1), generator=generator, device=digits.device)
+    side, steps = digits.shape[1] + 2 * shift, torch.arange(digits.shape[1], device=digits.device)
     places = ((top + steps[:, None]) * side + left + steps).flatten(1)
     return digits.new_zeros(len(digits), side * side).scatter_(1, places, digits.flatten(1)).view(-1, side, side)
 
@@ -42,6 +42,10 @@ class _Digits:
     def by_class(self) -> Tensor:
         return self.labels.argsort(stable=True)
 
+    @cached_property
+    def counts(self) -> Tensor:
+        return self.labels.bincount()
+
     @classmethod
     def of(cls, part: Part) -> "_Digits":
         return cls(
@@ -50,10 +54,7 @@ class _Digits:
         )
 
     def any_of(self, labels: Tensor, generator: torch.Generator) -> Tensor:
-        counts, draws = (
-            self.labels.bincount(),
-            torch.rand(len(labels), generator=generator, device=generator.device).cpu(),
-        )
+        counts, draws = self.counts, torch.rand(len(labels), generator=generator, device=labels.device)
         firsts = counts.cumsum(0) - counts
         return self.images[self.by_class[firsts[labels] + (draws * counts[labels]).long()]]
 
@@ -83,8 +84,13 @@ def read_multimnist(mnist: Catalog) -> Catalog:
         groups = list(map(str, own.tolist())) if split == "test" else None
         parts[split] = Part.from_array(split, images.numpy()[..., None], labels, groups=groups)
 
+    @cache
+    def pool_on(device: torch.device) -> _Digits:
+        return _Digits(pools["train"].images.to(device), pools["train"].labels.to(device))
+
     def redraw(images: Tensor, labels: Tensor, generator: torch.Generator) -> Tensor:
-        first, second = pools["train"].any_of(labels.nonzero()[:, 1], generator).unflatten(0, (-1, 2)).unbind(1)
+        present = labels.byte().argsort(dim=1, descending=True, stable=True)[:, :2]  # `nonzero` would make a GPU wait
+        first, second = pool_on(labels.device).any_of(present.flatten(), generator).unflatten(0, (-1, 2)).unbind(1)
         return _overlaid(first, second, generator)[:, None]
 
     return Catalog(parts, list(DIGITS), usual=Preprocessing(36, 36, 1), redraw=redraw, has_several=True)
