@@ -172,7 +172,7 @@ _DEEPER = _LEAN | {"trunk_widths": (16, 32, 48, 64), "trunk_strides": (2, 1, 2, 
 TASKS: dict[str, Task] = {
     "unfamiliar-mnist": Unfamiliar(_LEAN | {"data": "mnist", "epochs": 1}, "fashion-mnist"),
     "unfamiliar-fashion-mnist": Unfamiliar(_LEAN | {"data": "fashion-mnist", "epochs": 1}, "mnist"),
-    "multimnist": Overlapping(_DEEPER | {"data": "multimnist", "epochs": 8, "batch_size": 256}),
+    "multimnist": Overlapping(_DEEPER | {"data": "multimnist", "epochs": 3}),
     "affnist": Distorted(_DEEPER | {"data": "affnist-imitation", "epochs": 1}),
     "azimuths": NewViews(_VIEWS, "azimuth"),
     "elevations": NewViews(_VIEWS, "elevation"),
