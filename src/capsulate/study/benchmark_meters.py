@@ -52,7 +52,8 @@ def peak_bytes(work: Work, device: torch.device) -> int | None:
 def matmul_gflops(device: torch.device) -> float:
     """The float32 rate of a large matrix product, which bounds what any kernel can reach."""
     side = 1536 if device.type == "cpu" else 8192
-    matrix, product = torch.ones(side, side, device=device), torch.empty(side, side, device=device)
+    matrix = torch.arange(side * side, device=device).view(side, side).sin()  # a GPU is quicker on equal values
+    product = torch.empty(side, side, device=device)
     return 2e-9 * side**3 / best_seconds(lambda: torch.mm(matrix, matrix, out=product), device, 6)
 
 
