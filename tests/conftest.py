@@ -1,6 +1,7 @@
 import gc
 import os
 import struct
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -9,6 +10,7 @@ from filelock import FileLock
 from toys import QUICK, write_photos
 
 import capsulate
+from capsulate.data.readers.named import NAMED
 from capsulate.ops.backend import kernels
 
 
@@ -53,6 +55,16 @@ def _in_a_scratch_folder(tmp_path_factory, monkeypatch):
     monkeypatch.chdir(tmp_path_factory.mktemp("cwd"))
 
 
+@pytest.fixture(autouse=True)
+def data_home(tmp_path, monkeypatch):
+    """An empty home for named datasets, whose real addresses no test can reach."""
+    for name, dataset in NAMED.items():
+        downloads = tuple(replace(download, url=f"unused://{download.name}") for download in dataset.downloads)
+        monkeypatch.setitem(NAMED, name, replace(dataset, downloads=downloads))
+    monkeypatch.setenv("CAPSULATE_DATA", str(tmp_path / "home"))
+    return tmp_path / "home"
+
+
 @pytest.fixture(scope="session")
 def photos(tmp_path_factory):
     """Three classes, with a train and a test folder. No test may change it."""
@@ -66,10 +78,9 @@ def trained(photos, tmp_path_factory):
 
 
 @pytest.fixture
-def mnist(tmp_path, monkeypatch):
+def mnist(data_home):
     """Each digit is a square whose grey tells its class, and whose size its split."""
-    monkeypatch.setenv("CAPSULATE_DATA", str(tmp_path / "home"))
-    (folder := tmp_path / "home/mnist").mkdir(parents=True)
+    (folder := data_home / "mnist").mkdir(parents=True)
     for stem, count, side in ("train", 120, 12), ("t10k", 20, 10):
         labels, images = np.arange(count, dtype=np.uint8) % 10, np.zeros((count, 28, 28), np.uint8)
         images[:, 8 : 8 + side, 8 : 8 + side] = 100 + 10 * labels[:, None, None]

@@ -1,21 +1,8 @@
 import itertools
-from dataclasses import replace
 
 import numpy as np
 import pytest
 from PIL import Image
-
-from capsulate.data.readers.named import NAMED
-
-
-@pytest.fixture(autouse=True)
-def data_home(tmp_path, monkeypatch):
-    """An empty home for named datasets, whose real addresses no test can reach."""
-    for name, dataset in NAMED.items():
-        downloads = tuple(replace(download, url=f"unused://{download.name}") for download in dataset.downloads)
-        monkeypatch.setitem(NAMED, name, replace(dataset, downloads=downloads))
-    monkeypatch.setenv("CAPSULATE_DATA", str(tmp_path / "home"))
-    return tmp_path / "home"
 
 
 @pytest.fixture
