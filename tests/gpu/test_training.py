@@ -5,16 +5,15 @@ import torch
 from toys import QUICK, SMALL, interrupt_after, small_model
 
 import capsulate
+from capsulate.nn.routing import VARIANTS
 from capsulate.ops import exact_float32
 from capsulate.training.trainer import Trainer
 
 pytestmark = [pytest.mark.gpu, pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")]
 
-RULES = "hasani", "hinton", "variational", "self-routing", "inverted-attention"
-
 
 @pytest.mark.parametrize(
-    "options", [*({"name": name} for name in SMALL), *({"variant": each} for each in RULES)], ids=str
+    "options", [*({"name": name} for name in SMALL), *({"variant": each} for each in VARIANTS)], ids=str
 )
 def test_the_loss_and_its_gradients_are_those_of_the_cpu(options):
     def differentiated(device, dtype):
@@ -57,13 +56,12 @@ def test_no_step_after_the_first_waits_for_the_device(mnist, monkeypatch, settin
 
     def strictly(trainer, *arguments):
         torch.cuda.set_sync_debug_mode("error" if steps else "default")
-        steps.append(learn(trainer, *arguments))
-        torch.cuda.set_sync_debug_mode("default")
+        try:
+            steps.append(learn(trainer, *arguments))
+        finally:
+            torch.cuda.set_sync_debug_mode("default")
         return steps[-1]
 
     monkeypatch.setattr(Trainer, "learn", strictly)
-    try:
-        capsulate.train(backend="triton", report=False, **settings)
-    finally:
-        torch.cuda.set_sync_debug_mode("default")
+    capsulate.train(backend="triton", report=False, **settings)
     assert len(steps) > 1 and steps[-1].is_cuda
