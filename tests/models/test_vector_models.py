@@ -5,6 +5,8 @@ import torch
 from torch.nn import functional as F
 from toys import small_model
 
+from capsulate.models.blocks import DenseBlock
+
 CLASSES = 4
 
 
@@ -110,3 +112,11 @@ def test_the_scores_the_loss_and_every_gradient(name, description, options, chan
     for key, parameter in model.named_parameters():
         exact = described.weights[key].grad
         assert (parameter.grad - exact).norm() < 1e-2 * exact.norm() + 1e-6, key  # a later norm may cancel a scale
+
+
+def test_a_dense_block_stays_in_bfloat16_under_autocast():
+    block, images = DenseBlock(3, 8, 3), torch.rand(4, 3, 9, 9)
+    with torch.autocast("cpu", torch.bfloat16):
+        halved = block(images)
+    assert halved.dtype == torch.bfloat16
+    torch.testing.assert_close(halved.float(), block(images), atol=0.1, rtol=0.02)

@@ -44,6 +44,9 @@ class DenseBlock(nn.Module):
         self.norm = BatchNorm(self.outputs)
 
     def forward(self, features: Tensor) -> Tensor:
+        features = in_fastest_layout(features)
         for layer in self.layers:
-            features = in_fastest_layout(torch.cat([features, layer(features)], 1))
+            added = layer(features)
+            # Under autocast a float32 input would widen all that is joined to it.
+            features = in_fastest_layout(torch.cat([features.to(added.dtype), added], 1))
         return self.norm.forward(features)
