@@ -1,8 +1,9 @@
-"""What each process of test_processes.py runs: `gradients DATA`, or `dying|skewed ARGUMENTS` for the command."""
+"""What each process of test_processes.py runs: `gradients DATA`, or `dying|skewed|leaving` and a command."""
 
 import os
 import signal
 import sys
+import weakref
 
 import torch
 from toys import SMALL, tick_with_steps
@@ -45,7 +46,24 @@ def die_once():
     Trainer.learn = dying
 
 
+def count_groups_left(arguments):
+    groups, destroy = weakref.WeakSet(), torch.distributed.destroy_process_group
+
+    def watched():
+        groups.add(torch.distributed.group.WORLD)
+        print(f"{len(groups)} in use")
+        destroy()
+
+    torch.distributed.destroy_process_group = watched
+    try:
+        main(arguments)
+    finally:
+        print(f"{len(groups)} left")
+
+
 if __name__ == "__main__":
+    if sys.argv[1] == "leaving":
+        count_groups_left(sys.argv[2:])
     if sys.argv[1] == "skewed":
         tick_with_steps(setattr, seconds=1 + 2 * int(os.environ["RANK"]))
         main(sys.argv[2:])

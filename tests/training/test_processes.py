@@ -27,6 +27,12 @@ def test_processes_with_different_clocks_stop_at_the_same_step(photos):
     assert (run.metrics["stopped"], [epoch.seconds for epoch in run.history]) == ("minutes", [10, 16])
 
 
+def test_no_process_group_outlives_the_command(photos):
+    """Its threads would now and then abort the interpreter as it exits."""
+    out = torchrun(WORKER, "leaving", "train", photos, "--no-report", *as_flags(QUICK | {"epochs": 1}))
+    assert (out.count("1 in use"), out.count("0 left")) == (2, 2)
+
+
 def test_a_real_run_ends_the_same_after_a_worker_is_killed(photos):
     arguments = "train", photos, "--no-report", *as_flags(QUICK | {"epochs": 8})
     out = torchrun("-m", "capsulate", *arguments)

@@ -6,6 +6,7 @@ import uuid
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from importlib import import_module
 from typing import Any, TypeVar
 
 import torch
@@ -87,6 +88,8 @@ def joined() -> Iterator[Peers]:
         return
     ours = not dist.is_initialized()
     if ours:
+        # Imported later, as torch would, it keeps the group in default arguments, whose threads may abort the exit.
+        import_module("torch.distributed.nn")
         store, rank, size = next(rendezvous("env://"))
         store = dist.PrefixStore(_new_prefix(store, rank, size), store)
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
