@@ -44,7 +44,6 @@ class DenseBlock(nn.Module):
         self.norm = BatchNorm(self.outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        features = in_fastest_layout(features)
         for layer in self.layers:
             added = layer(features)
             # Under autocast a float32 input would widen all that is joined to it.
