@@ -60,14 +60,17 @@ def silenced(silent: bool = True) -> Iterator[None]:
 
 
 @contextmanager
-def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[int], None]]:
-    """Yield `advance(steps)`, which moves a bar on a terminal and prints an occasional line elsewhere."""
-    description = printable(description)
-    if total > 1 and sys.stderr.isatty() and not _silent.get():
+def progress(description: str, total: int | Callable[[], int], done: int = 0) -> Iterator[Callable[[int], None]]:
+    """Yield `advance(steps)`, which moves a bar on a terminal and prints an occasional line elsewhere.
+
+    A `total` that is a function is asked again at each advance.
+    """
+    description, whole = printable(description), total if callable(total) else lambda: total
+    if whole() > 1 and sys.stderr.isatty() and not _silent.get():
         columns = TextColumn("{task.description}", markup=False), BarColumn(), MofNCompleteColumn()
         with Progress(*columns, TimeRemainingColumn(), console=_stderr, transient=True, redirect_stdout=False) as bar:
-            task = bar.add_task(description, total=total, completed=done)
-            yield lambda steps: bar.advance(task, steps)
+            task = bar.add_task(description, total=whole(), completed=done)
+            yield lambda steps: bar.update(task, advance=steps, total=whole())
         return
 
     started = printed = time.monotonic()
@@ -77,9 +80,9 @@ def progress(description: str, total: int, done: int = 0) -> Iterator[Callable[[
         nonlocal done, printed
         done += steps
         now = time.monotonic()
-        if now - printed >= _SECONDS_BETWEEN_PLAIN_LINES and done_before < done < total:
+        if now - printed >= _SECONDS_BETWEEN_PLAIN_LINES and done_before < done < whole():
             printed = now
-            left = (now - started) * (total - done) / (done - done_before)
-            notify(f"{description}: {done}/{total}, {duration(left)} left")
+            left = (now - started) * (whole() - done) / (done - done_before)
+            notify(f"{description}: {done}/{whole()}, {duration(left)} left")
 
     yield advance

@@ -1,10 +1,12 @@
 """Runs that the clock ends. Here a step takes one second, and an epoch has five."""
 
+import re
+
 import pytest
 from toys import QUICK, tick_with_steps, weights_of
 
 import capsulate
-from capsulate import CapsulateError
+from capsulate import CapsulateError, console
 from capsulate.training import loop
 
 SETTINGS = QUICK | {"epochs": None, "report": False}
@@ -32,6 +34,14 @@ def test_a_cut_epoch_is_validated_and_its_loss_is_a_mean(photos, rates):
 def test_fewer_epochs_end_the_run_first(photos, rates):
     run = capsulate.train(photos, **SETTINGS | {"epochs": 2}, minutes=1)
     assert (run.metrics["stopped"], len(rates)) == ("epochs", 10)
+
+
+@pytest.mark.parametrize(("epochs", "minutes", "steps"), [(2, 1, 10), (9, 0.2, 12), (None, 0.2, 12)])
+def test_progress_counts_towards_the_end_that_comes_first(photos, rates, monkeypatch, capsys, epochs, minutes, steps):
+    monkeypatch.setattr(console, "_SECONDS_BETWEEN_PLAIN_LINES", 0)
+    capsulate.train(photos, **SETTINGS | {"epochs": epochs}, minutes=minutes)
+    shown = re.findall(r"Epoch \d: (\d+/\d+), ", capsys.readouterr().err)
+    assert shown == [f"{step}/{steps}" for step in range(1, steps)]
 
 
 @pytest.mark.parametrize("saves", range(1, 11))

@@ -95,26 +95,22 @@ class Loop:
         between_checks = 1 if trainer.device.type == "cpu" and self.peers.size == 1 else _STEPS_BETWEEN_CHECKS
         batches, steps = trainer.batches(epoch), self._planned_steps()
         trainer.begin_epoch(progress)
-        whole = math.ceil(60 * self.recipe.minutes) if self.recipe.minutes else trainer.steps
-        with console.progress(self._title(epoch + 1), whole, self._position()) as advance:
+        with console.progress(self._title(epoch + 1), self._planned_steps, progress.step) as advance:
             while done < len(batches) and progress.step < steps:
                 # Before the steps, so that a saved state always has some of its epoch left.
                 self._save_if_due(interrupt)
-                losses, position, since = [], self._position(), time.monotonic()
+                losses, since = [], time.monotonic()
                 for batch in batches[done : done + min(between_checks, steps - progress.step)]:
                     rate = peak * rate_factor(self.recipe, progress.step, trainer.steps_per_epoch, steps)
                     losses.append(trainer.learn(batch, progress.step, rate))
                     progress.step += 1
                 self._book(losses, since)
                 done, steps = done + len(losses), self._planned_steps()
-                advance(self._position() - position)
+                advance(len(losses))
         return rate, sum(map(len, batches[:done]))
 
     def _title(self, epoch: int) -> str:
         return f"Epoch {epoch}" if self.recipe.minutes else f"Epoch {epoch}/{self.recipe.epochs}"
-
-    def _position(self) -> int:
-        return int(self.progress.seconds) if self.recipe.minutes else self.progress.step
 
     def _book(self, losses: list[torch.Tensor], since: float) -> None:
         self.progress.loss_sum += self.peers.total(torch.stack(losses).sum()).item()
