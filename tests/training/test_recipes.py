@@ -99,5 +99,6 @@ def test_plateau_and_patience_by_hand():
 def test_the_best_recipes_keep_to_their_sizes():
     sizes = {size.data: size.parameters for size in recipe_sizes() if size.recipe.startswith("best")}
     assert sizes.pop("cifar-10") <= 500_000
-    assert sorted(sizes) == ["belgium-tsc", "fashion-mnist", "mnist", "yale-b"]
+    assert sizes.pop("multimnist") <= 300_000
+    assert sorted(sizes) == ["affnist", "belgium-tsc", "fashion-mnist", "mnist", "yale-b"]
     assert max(sizes.values()) <= 150_000
