@@ -14,7 +14,7 @@ import psutil
 from PIL import Image
 
 from capsulate.data import DataOptions, load_dataset
-from capsulate.training.peers import Peers
+from capsulate.training.distributed import Distributed
 from capsulate.training.plan import make_plan
 from capsulate.training.run import Run
 from capsulate.training.state import Progress
@@ -43,7 +43,7 @@ print(f"Its peak besides the page cache: {peak / 2**30:.2f} GiB")
 trainers = {}
 for name, gigabytes in ("cache", "16"), ("memory", "100"):
     os.environ["CAPSULATE_MEMORY_GB"] = gigabytes
-    trainers[name] = Trainer(make_plan(Run(scratch / "run").recipe), Peers())
+    trainers[name] = Trainer(make_plan(Run(scratch / "run").recipe), Distributed())
     trainers[name].begin_epoch(Progress("", 1))
 trainers["disk"] = trainers["cache"]
 
@@ -55,7 +55,7 @@ def seconds(name, turn):
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     batches, started = trainers[name].batches(turn)[:8], time.perf_counter()
     for step, batch in enumerate(batches):
-        trainers[name].learn(batch, step, 1e-3)
+        trainers[name].train_step(batch, step, 1e-3)
     return time.perf_counter() - started
 
 

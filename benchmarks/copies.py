@@ -13,7 +13,7 @@ import torch
 from PIL import Image
 
 from capsulate.data import DataOptions, Preprocessing, decode_images, find_images, load_dataset, warp
-from capsulate.data.likeness import find_copies
+from capsulate.data.near_duplicates import find_copies
 
 
 def degraded(path):

@@ -9,7 +9,7 @@ import time
 import torch
 
 from capsulate import create_model, nn
-from capsulate.study.benchmark_meters import peak_bytes
+from capsulate.benchmarking.meters import peak_bytes
 
 BATCH = 16
 

@@ -25,7 +25,7 @@ from dataclasses import dataclass
 
 from capsulate.models.cnn import ConvolutionalNetwork
 from capsulate.models.trunks import TrunkOptions
-from capsulate.options import option
+from capsulate.options.declaration import option
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ import pytest
 
 import capsulate
 from capsulate.inference import model_file
-from capsulate.study import sweep
+from capsulate.sweeps import sweep
 from capsulate.training import state
 
 FORMATS = sorted(Path(__file__).with_name("fixtures").glob("format-*"))

@@ -144,24 +144,24 @@ def weights_of(run):
 
 def tick_with_steps(patch, seconds):
     """Give the loop a clock that only its steps move. Returns the list that their rates are added to."""
-    rates, learn = [], Trainer.learn
+    rates, learn = [], Trainer.train_step
 
     def ticking(trainer, batch, step, rate):
         rates.append(rate)
         return learn(trainer, batch, step, rate)
 
-    patch(Trainer, "learn", ticking)
+    patch(Trainer, "train_step", ticking)
     patch(loop, "time", SimpleNamespace(monotonic=lambda: seconds * len(rates)))
     return rates
 
 
 def interrupt_after(patch, steps):
     """Let Ctrl-C arrive after so many steps, of however many runs."""
-    left, learn = iter(range(steps)), Trainer.learn
+    left, learn = iter(range(steps)), Trainer.train_step
 
     def counted(*arguments):
         if next(left, None) is None:
             raise KeyboardInterrupt
         return learn(*arguments)
 
-    patch.setattr(Trainer, "learn", counted)
+    patch.setattr(Trainer, "train_step", counted)

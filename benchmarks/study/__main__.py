@@ -12,7 +12,7 @@ from record import Entry, Record
 from tasks import TASKS
 
 from capsulate.evaluation.comparison import over_runs
-from capsulate.study.table import CONTROLS
+from capsulate.sweeps.table import CONTROLS
 
 TUNING_SEED, FRESH_SEEDS = 0, range(1, 6)
 

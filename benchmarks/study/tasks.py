@@ -15,7 +15,7 @@ from torch import Tensor
 from capsulate.data import DataOptions, Dataset, Split, load_dataset
 from capsulate.data.readers.digits import distorted
 from capsulate.inference.classifier import read_classifier
-from capsulate.inference.scoring import Evidence, infer, quick_program
+from capsulate.inference.scoring import ModelOutput, infer, quick_program
 from capsulate.training.plan import choose_recipe, dataset_of
 from capsulate.training.run import Run
 
@@ -100,7 +100,7 @@ class Unfamiliar(Task):
         inputs = {"known": data.splits[stage], "near": _where(own, own.labels >= _KNOWN_CLASSES), "far": foreign}
         program = quick_program(model := classifier.model.eval())
 
-        def evidence(split: Split) -> Evidence:
+        def evidence(split: Split) -> ModelOutput:
             return infer(model, split, classifier.preprocessing, program)
 
         def trunk_means(split: Split) -> Tensor:

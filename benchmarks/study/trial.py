@@ -10,7 +10,7 @@ from tasks import Figures, Stage, Task, data_of
 
 from capsulate import console
 from capsulate.training import launch
-from capsulate.training.peers import Peers
+from capsulate.training.distributed import Distributed
 from capsulate.training.plan import choose_recipe, make_plan
 
 
@@ -21,6 +21,6 @@ def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Figures:
         data, (recipe, _) = data_of(task), choose_recipe(None, settings, by_data=False)
         # A few training images stand in for validation, which only fits the temperature here.
         given = replace(data, val=data.train.at_most(128), test=data.splits[stage])
-        run = launch.start(make_plan(recipe, dataset=given), Path(scratch, "run"), Peers())
+        run = launch.start(make_plan(recipe, dataset=given), Path(scratch, "run"), Distributed())
         costs = {"parameters": run.metrics["parameters"], "seconds": run.metrics["train_seconds"]}
         return task.figures(run, data, stage) | costs

@@ -8,6 +8,8 @@ from capsulate.errors import CapsulateError
 if TYPE_CHECKING:
     from capsulate import nn as nn
     from capsulate.api import resume as resume, sweep as sweep, train as train
+    from capsulate.explanations.diagnostics import inspect_routing as inspect_routing, robustness as robustness
+    from capsulate.explanations.maps import explain as explain
     from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble, Evaluation as Evaluation
     from capsulate.inference.opening import load as load
     from capsulate.inference.predictor import Prediction as Prediction
@@ -18,10 +20,8 @@ if TYPE_CHECKING:
         register_model as register_model,
     )
     from capsulate.ops import use_backend as use_backend
-    from capsulate.options import option as option
-    from capsulate.study.diagnostics import inspect_routing as inspect_routing, robustness as robustness
-    from capsulate.study.explanations import explain as explain
-    from capsulate.study.sweep import Sweep as Sweep
+    from capsulate.options.declaration import option as option
+    from capsulate.sweeps.sweep import Sweep as Sweep
     from capsulate.training.run import Run as Run
 
 _HOMES = {
@@ -29,11 +29,11 @@ _HOMES = {
     "inference": ("Classifier", "Ensemble", "Evaluation", "Prediction"),
     "inference.opening": ("load",),
     "models": ("Model", "Options", "create_model", "register_model"),
-    "options": ("option",),
+    "options.declaration": ("option",),
     "ops": ("use_backend",),
-    "study.diagnostics": ("inspect_routing", "robustness"),
-    "study.explanations": ("explain",),
-    "study.sweep": ("Sweep",),
+    "explanations.diagnostics": ("inspect_routing", "robustness"),
+    "explanations.maps": ("explain",),
+    "sweeps.sweep": ("Sweep",),
     "training.run": ("Run",),
 }
 __all__ = ["CapsulateError", "nn", *(name for names in _HOMES.values() for name in names)]

@@ -10,24 +10,24 @@ from torch import nn
 from capsulate import console
 from capsulate.data import Data, Dataset, on_disk
 from capsulate.errors import CapsulateError
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.models import own_backbone
-from capsulate.study.grid import Schedule, configurations
-from capsulate.study.sweep import SWEEP_FILE, Sweep, run_sweep
+from capsulate.sweeps.grid import Schedule, configurations
+from capsulate.sweeps.sweep import SWEEP_FILE, Sweep, run_sweep
 from capsulate.training import launch
 from capsulate.training.callbacks import Callback, checked
-from capsulate.training.peers import joined, process_count
+from capsulate.training.distributed import joined, process_count
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.run import RECIPE_FILE, Run, require_unused
-from capsulate.validation import conform, require
+from capsulate.validation import coerce, require
 
 
 def train(
     data: Data | None = None,
     *,
-    recipe: Place | None = None,
-    out: Place | None = None,
-    backbone: nn.Module | Place | None = None,
+    recipe: PathLike | None = None,
+    out: PathLike | None = None,
+    backbone: nn.Module | PathLike | None = None,
     report: bool = True,
     callbacks: Iterable[Callback] = (),
     **settings: Any,
@@ -56,13 +56,13 @@ def train(
             chosen, start = choose_recipe(recipe, {"data": data, **settings})
             plan = make_plan(chosen, start)
             run, dataset = launch.start(plan, folder, peers, callbacks=callbacks), plan.dataset
-        if peers.leads:
+        if peers.is_main:
             _conclude(run, dataset, report)
     return run
 
 
 def resume(
-    run: Place,
+    run: PathLike,
     *,
     data: Data | None = None,
     device: str | None = None,
@@ -79,7 +79,7 @@ def resume(
         )
         if dataset is None:
             console.notify(f"{folder} has already finished.")
-        if peers.leads:
+        if peers.is_main:
             _conclude(Run(folder), dataset, report and dataset is not None)
     return Run(folder)
 
@@ -87,7 +87,7 @@ def resume(
 def sweep(
     data: Data | None = None,
     *,
-    out: Place,
+    out: PathLike,
     iterations: Iterable[Schedule] = (),
     max_iterations: int | None = None,
     variants: Iterable[str] = (),
@@ -95,7 +95,7 @@ def sweep(
     threshold: float | None = None,
     jobs: int = 1,
     controls: bool = True,
-    recipe: Place | None = None,
+    recipe: PathLike | None = None,
     report: bool = True,
     **settings: Any,
 ) -> Sweep:
@@ -112,7 +112,7 @@ def sweep(
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
     schedules = [iterations] if isinstance(iterations, str | int) else list(iterations)
-    up_to = conform("max_iterations", max_iterations, int | None)
+    up_to = coerce("max_iterations", max_iterations, int | None)
     names = [variants] if isinstance(variants, str) else list(variants)
     later = {"iterations": next(iter(schedules), None), "variant": next(iter(names), "normalized" if up_to else None)}
     # A sweep of format 1 began before the data had a say in the defaults, or in how it is read.
@@ -124,9 +124,9 @@ def sweep(
             Path(out),
             base,
             configurations(base, schedules, up_to, names, controls),
-            conform("seeds", (1 if base.folds else 3) if seeds is None else seeds, int),
-            conform("threshold", threshold, float | None),
-            conform("jobs", jobs, int),
+            coerce("seeds", (1 if base.folds else 3) if seeds is None else seeds, int),
+            coerce("threshold", threshold, float | None),
+            coerce("jobs", jobs, int),
         )
     if report:
         _report_if_possible(finished.path)
@@ -136,8 +136,8 @@ def sweep(
 def write_report(folder: Path, dataset: Dataset | None = None, data: str | None = None) -> Path:
     """report.html, in the folder of a run or a sweep."""
     # Matplotlib is slow to import, so it waits until there is something to draw.
-    from capsulate.study.run_report import write_run_report
-    from capsulate.study.sweep_report import write_sweep_report
+    from capsulate.reports.run_report import write_run_report
+    from capsulate.reports.sweep_report import write_sweep_report
 
     if (folder / SWEEP_FILE).exists():
         return write_sweep_report(Sweep(folder))

@@ -13,7 +13,7 @@ from filelock import FileLock, Timeout
 
 from capsulate.errors import CapsulateError
 
-Place = str | os.PathLike[str]
+PathLike = str | os.PathLike[str]
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
 

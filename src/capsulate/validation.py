@@ -37,11 +37,11 @@ def require_between(settings: object, low: float, high: float, *names: str) -> N
                 raise CapsulateError(f"{name} must be {bound}, not {item}.")
 
 
-def conform(name: str, value: Any, annotation: Any) -> Any:
+def coerce(name: str, value: Any, annotation: Any) -> Any:
     """`value` as the annotated type. Nothing is rounded, and a lone item counts as a list of one."""
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin in (Union, UnionType) and len(kinds := set(arguments) - {NoneType}) == 1:
-        return None if value is None else conform(name, value, kinds.pop())
+        return None if value is None else coerce(name, value, kinds.pop())
     if origin is Literal:
         if isinstance(value, str) and value.lower() in arguments:
             return value.lower()
@@ -49,7 +49,7 @@ def conform(name: str, value: Any, annotation: Any) -> Any:
     if origin is tuple and arguments:
         items = value if isinstance(value, list | tuple) else [value]
         require(... in arguments or len(items) == len(arguments), f"{name} takes {len(arguments)} values, not {value}.")
-        return tuple(conform(name, item, arguments[0]) for item in items)
+        return tuple(coerce(name, item, arguments[0]) for item in items)
     require(
         origin in _NOUNS,
         f"{name} is stored with the model, so declare it as bool, int, float, str or tuple[float, ...], "
@@ -74,11 +74,11 @@ def _annotations(kind: Any) -> dict[str, Any]:
     return {field.name: hints[field.name] for field in fields(kind)}
 
 
-def conform_fields(instance: object) -> None:
+def coerce_fields(instance: object) -> None:
     """Bring every field of a dataclass, also a frozen one, to its annotated type."""
     kind: Any = type(instance)
     for name, annotation in _annotations(kind).items():
-        object.__setattr__(instance, name, conform(name, getattr(instance, name), annotation))
+        object.__setattr__(instance, name, coerce(name, getattr(instance, name), annotation))
 
 
 def from_mapping(kind: Callable[..., T], values: Mapping[str, Any], what: str) -> T:
@@ -87,4 +87,4 @@ def from_mapping(kind: Callable[..., T], values: Mapping[str, Any], what: str) -
     for name in values:
         if name not in annotations:
             raise unknown(what, name, annotations)
-    return kind(**{name: conform(name, value, annotations[name]) for name, value in values.items()})
+    return kind(**{name: coerce(name, value, annotations[name]) for name, value in values.items()})

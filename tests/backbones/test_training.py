@@ -79,7 +79,7 @@ class Killed(BaseException):
 
 
 @pytest.mark.parametrize(
-    ("owner", "method", "call"), [(Backbone, "forward", 5), (Trainer, "learn", 3), (Trainer, "learn", 5)]
+    ("owner", "method", "call"), [(Backbone, "forward", 5), (Trainer, "train_step", 3), (Trainer, "train_step", 5)]
 )
 def test_a_killed_run_resumes_without_its_backbones_folder(backbones, photos, monkeypatch, owner, method, call):
     """While it makes features, while the head learns, and while the backbone does."""

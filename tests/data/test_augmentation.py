@@ -3,7 +3,7 @@ import pytest
 import torch
 from PIL import Image
 
-from capsulate.data import Augmentation, Preprocessing, warp
+from capsulate.data import Augmentation, Preprocessing, augment, warp
 from capsulate.errors import CapsulateError
 
 WIDE = Preprocessing(41, 61, 1)
@@ -28,7 +28,7 @@ def places(images):
 
 def test_by_default_nothing_changes_and_nothing_is_drawn(noise):
     images, generator = torch.from_numpy(noise(3, 1, 41, 61)), seeded()
-    assert torch.equal(Augmentation().augment(images, WIDE, generator), images / 255)
+    assert torch.equal(augment(images, Augmentation(), WIDE, generator), images / 255)
     assert torch.equal(generator.get_state(), seeded().get_state())
 
 
@@ -55,13 +55,13 @@ def test_warp_turns_and_scales_and_then_shifts():
     ],
 )
 def test_each_option_fills_its_range(augmentation, measure, reach):
-    values = measure(places(augmentation.augment(spots(200), WIDE, seeded())))
+    values = measure(places(augment(spots(200), augmentation, WIDE, seeded())))
     assert (values.min().item(), values.max().item()) == pytest.approx((-reach, reach), rel=0.08)
 
 
 def test_a_margin_gives_every_exact_crop(noise):
     image, preprocessing = torch.from_numpy(noise(3, 6, 8)), Preprocessing(4, 6, 3, margin=1)
-    crops = Augmentation().augment(image.expand(100, -1, -1, -1), preprocessing, seeded())
+    crops = augment(image.expand(100, -1, -1, -1), Augmentation(), preprocessing, seeded())
     windows = torch.stack([image[:, top : top + 4, left : left + 6] / 255 for top in range(3) for left in range(3)])
     assert torch.equal(crops.unique(dim=0), windows.unique(dim=0))
 
@@ -69,8 +69,8 @@ def test_a_margin_gives_every_exact_crop(noise):
 @pytest.mark.parametrize("margin", [0, 1])
 def test_a_shift_alone_moves_whole_pixels_and_repeats_the_edge(noise, margin):
     image, preprocessing = noise(3, 4 + 2 * margin, 8 + 2 * margin), Preprocessing(4, 8, 3, margin=margin)
-    shifted = Augmentation(shift=0.25).augment(
-        torch.from_numpy(image).expand(3000, -1, -1, -1), preprocessing, seeded()
+    shifted = augment(
+        torch.from_numpy(image).expand(3000, -1, -1, -1), Augmentation(shift=0.25), preprocessing, seeded()
     )
     padded = np.pad(image, [(0, 0), (1, 1), (2, 2)], mode="edge")
     windows = np.lib.stride_tricks.sliding_window_view(padded, (3, 4, 8)).reshape(-1, 3, 4, 8)
@@ -78,14 +78,14 @@ def test_a_shift_alone_moves_whole_pixels_and_repeats_the_edge(noise, margin):
 
 
 def test_a_shift_of_under_a_pixel_is_not_rounded_away():
-    moved = places(Augmentation(shift=0.01).augment(spots(200), WIDE, seeded())).imag
+    moved = places(augment(spots(200), Augmentation(shift=0.01), WIDE, seeded())).imag
     assert moved.max().item() == pytest.approx(0.41, rel=0.08)
 
 
 def test_the_generator_alone_decides(noise):
     images, preprocessing = torch.from_numpy(noise(5, 3, 12, 16)), Preprocessing(8, 12, 3, margin=2)
     first, again, other = (
-        Augmentation(20, 0.1, 0.1, True).augment(images, preprocessing, seeded(s)) for s in (0, 0, 1)
+        augment(images, Augmentation(20, 0.1, 0.1, True), preprocessing, seeded(s)) for s in (0, 0, 1)
     )
     assert torch.equal(first, again) and not torch.equal(first, other)
     assert first.shape == (5, 3, 8, 12) and 0 <= first.min() < first.max() <= 1
@@ -93,8 +93,8 @@ def test_the_generator_alone_decides(noise):
 
 def test_mixed_precision_changes_nothing():
     with torch.autocast("cpu"):
-        mixed = Augmentation(rotate=20).augment(spots(2), WIDE, seeded())
-    assert torch.equal(mixed, Augmentation(rotate=20).augment(spots(2), WIDE, seeded()))
+        mixed = augment(spots(2), Augmentation(rotate=20), WIDE, seeded())
+    assert torch.equal(mixed, augment(spots(2), Augmentation(rotate=20), WIDE, seeded()))
 
 
 @pytest.mark.gpu
@@ -103,7 +103,7 @@ def test_the_host_never_waits_for_the_device():
     images, generator = torch.zeros(5, 3, 12, 16, dtype=torch.uint8, device="cuda"), torch.Generator("cuda")
     torch.cuda.set_sync_debug_mode("error")
     try:
-        assert Augmentation(20, 0.1, 0.1, True).augment(images, Preprocessing(8, 12, 3, margin=2), generator).is_cuda
+        assert augment(images, Augmentation(20, 0.1, 0.1, True), Preprocessing(8, 12, 3, margin=2), generator).is_cuda
     finally:
         torch.cuda.set_sync_debug_mode("default")
 
@@ -118,7 +118,7 @@ def test_bad_amounts_are_named(name, value):
 
 def changed(images, **amounts):
     preprocessing = Preprocessing(*images.shape[2:], images.shape[1])
-    return Augmentation(**amounts).augment(images, preprocessing, torch.Generator().manual_seed(0))
+    return augment(images, Augmentation(**amounts), preprocessing, torch.Generator().manual_seed(0))
 
 
 def test_inset_moves_and_shrinks_but_keeps_every_corner():

@@ -11,7 +11,7 @@ from toys import QUICK, patterns, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.data import DataOptions, cache, holding, load_dataset
+from capsulate.data import DataOptions, cache, decoded as holding, load_dataset
 
 
 @pytest.fixture

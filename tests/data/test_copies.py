@@ -12,7 +12,7 @@ from toys import QUICK, as_flags
 
 import capsulate
 from capsulate.data import DataOptions, load_dataset
-from capsulate.data.likeness import find_copies
+from capsulate.data.near_duplicates import find_copies
 
 
 def scene(seed, side=120):

@@ -8,7 +8,7 @@ from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
 from capsulate import Evaluation
-from capsulate.evaluation import Answers, statistics
+from capsulate.evaluation import Predictions, statistics
 from capsulate.evaluation.comparison import on_images, over_runs
 from capsulate.evaluation.statistics import measure
 
@@ -16,7 +16,7 @@ from capsulate.evaluation.statistics import measure
 def answers(labels, probabilities, groups=None):
     rows = np.eye(probabilities.shape[1], dtype=bool)
     names = np.arange(len(labels)).astype(object)
-    return Answers(
+    return Predictions(
         tuple("abcdef"[: len(rows)]), names, rows[labels], rows[probabilities.argmax(1)], probabilities, groups=groups
     )
 
@@ -67,8 +67,8 @@ def test_one_label_agrees_with_scikit_learn_also_on_ties(classes):
             "macro_precision": metrics.precision_score(labels, said, average="macro"),
             "macro_specificity": np.mean([each["specificity"] for each in expected]),
             "macro_f1": metrics.f1_score(labels, said, average="macro"),
-            "roc_auc": metrics.roc_auc_score(given.truth, probabilities),
-            "average_precision": metrics.average_precision_score(given.truth, probabilities),
+            "roc_auc": metrics.roc_auc_score(given.y_true, probabilities),
+            "average_precision": metrics.average_precision_score(given.y_true, probabilities),
             "mcc": metrics.matthews_corrcoef(labels, said),
             "kappa": metrics.cohen_kappa_score(labels, said),
             "calibration_error": calibration_error(said == labels, probabilities.max(1)),
@@ -83,7 +83,7 @@ def test_several_labels_agree_with_scikit_learn():
     truth = random.random((150, 4)) < 0.4
     probabilities = (0.3 * truth + 0.7 * random.random(truth.shape)).round(2)
     said = probabilities > 0.5
-    overall = values(measure(Answers(tuple("abcd"), np.arange(150), truth, said, probabilities, several=True))[0])
+    overall = values(measure(Predictions(tuple("abcd"), np.arange(150), truth, said, probabilities, several=True))[0])
     assert overall["accuracy"] == pytest.approx(metrics.accuracy_score(truth, said))
     for average in "macro", "micro":
         assert overall[f"{average}_f1"] == pytest.approx(metrics.f1_score(truth, said, average=average))
@@ -92,7 +92,9 @@ def test_several_labels_agree_with_scikit_learn():
 
 def test_the_likeliest_labels_given_their_number():
     truth, probabilities = np.array([[1, 1, 0], [1, 0, 1]], bool), np.array([[0.3, 0.2, 0.1], [0.9, 0.8, 0.7]])
-    overall = values(measure(Answers(tuple("abc"), np.arange(2), truth, probabilities > 0.5, probabilities, True))[0])
+    overall = values(
+        measure(Predictions(tuple("abc"), np.arange(2), truth, probabilities > 0.5, probabilities, True))[0]
+    )
     assert (overall["accuracy"], overall["top_match"], overall["top_recall"]) == (0, 0.5, 0.75)
 
 

@@ -52,7 +52,7 @@ def test_a_run_resumes_and_learns_a_model_for_the_cpu(photos, monkeypatch, chang
     ids=lambda settings: f"{settings['data']} {settings.get('model', 'matrix')}",
 )
 def test_no_step_after_the_first_waits_for_the_device(mnist, monkeypatch, settings):
-    learn, steps = Trainer.learn, []
+    learn, steps = Trainer.train_step, []
 
     def strictly(trainer, *arguments):
         torch.cuda.set_sync_debug_mode("error" if steps else "default")
@@ -62,6 +62,6 @@ def test_no_step_after_the_first_waits_for_the_device(mnist, monkeypatch, settin
             torch.cuda.set_sync_debug_mode("default")
         return steps[-1]
 
-    monkeypatch.setattr(Trainer, "learn", strictly)
+    monkeypatch.setattr(Trainer, "train_step", strictly)
     capsulate.train(backend="triton", report=False, **settings)
     assert len(steps) > 1 and steps[-1].is_cuda

@@ -74,5 +74,5 @@ import sys, capsulate
 capsulate.load({str(trained.path)!r}).predict({str(photos / "test/cat")!r})
 print(*sys.modules)
 """
-    unwanted = "capsulate.training", "capsulate.study", "capsulate.api", "matplotlib", "transformers"
+    unwanted = "capsulate.training", "capsulate.sweeps", "capsulate.api", "matplotlib", "transformers"
     assert not [name for name in python("-c", script).split() if name.startswith(unwanted)]

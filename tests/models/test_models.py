@@ -7,8 +7,8 @@ from toys import SMALL, example, patterns, small_classifier, small_model
 
 import capsulate
 from capsulate import CapsulateError, create_model
+from capsulate.benchmarking.sizes import recipe_sizes
 from capsulate.nn.routing import VARIANTS
-from capsulate.study.sizes import recipe_sizes
 
 EVERY_MODEL = pytest.mark.parametrize("name", SMALL)
 VECTOR_MODELS = "residual-capsnet", "capsnet", "dcnet", "dcnet++"

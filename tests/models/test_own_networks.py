@@ -11,7 +11,7 @@ from capsulate import CapsulateError, nn
 from capsulate.models import MODELS
 from capsulate.models.registry import RECIPES
 from capsulate.nn.routing import VARIANTS
-from capsulate.options import DECLARED
+from capsulate.options.declaration import DECLARED
 
 
 @pytest.fixture(autouse=True)

@@ -9,7 +9,7 @@ import torch
 from toys import SMALL, tick_with_steps
 
 from capsulate.cli import main
-from capsulate.training.peers import Peers, joined, restarts
+from capsulate.training.distributed import Distributed, joined, restarts
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
@@ -29,21 +29,21 @@ def gradients(data, peers):
         )
         trainer.model.eval()
         for step in range(2):
-            trainer.learn(torch.arange(step, step + 7), step, 0.0)
+            trainer.train_step(torch.arange(step, step + 7), step, 0.0)
         found[label] = {key: each.grad for key, each in trainer.parameters.items()}
         found[label]["logits"] = trainer.evidence(trainer.plan.dataset.test).logits
     return found
 
 
 def die_once():
-    learn = Trainer.learn
+    learn = Trainer.train_step
 
     def dying(trainer, batch, step, rate):
         if (trainer.peers.rank, step, restarts()) == (1, 12, 0):
             os.kill(os.getpid(), signal.SIGKILL)
         return learn(trainer, batch, step, rate)
 
-    Trainer.learn = dying
+    Trainer.train_step = dying
 
 
 def count_groups_left(arguments):
@@ -74,4 +74,4 @@ if __name__ == "__main__":
         main(sys.argv[2:])
     with joined() as peers:
         results = gradients(sys.argv[2], peers)
-        torch.save({"peers": results, "alone": gradients(sys.argv[2], Peers())}, f"{peers.rank}.pt")
+        torch.save({"peers": results, "alone": gradients(sys.argv[2], Distributed())}, f"{peers.rank}.pt")

@@ -4,8 +4,8 @@ import pytest
 from toys import ROOT
 
 from capsulate import CapsulateError
-from capsulate.options import DECLARED
-from capsulate.study.sizes import recipe_sizes
+from capsulate.benchmarking.sizes import recipe_sizes
+from capsulate.options.declaration import DECLARED
 from capsulate.training.plan import choose_recipe
 from capsulate.training.presets import read_recipe, shipped_recipes
 from capsulate.training.recipe import Recipe

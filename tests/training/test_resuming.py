@@ -80,7 +80,7 @@ def test_a_full_disk_leaves_the_last_good_files(photos, left_alone, monkeypatch)
 
 @pytest.fixture
 def interrupted(photos, monkeypatch, command):
-    learn = Trainer.learn
+    learn = Trainer.train_step
 
     def pressing(trainer, batch, step, rate):
         if step == 6:
@@ -89,7 +89,7 @@ def interrupted(photos, monkeypatch, command):
 
     shutil.copytree(photos, "photos")
     with monkeypatch.context() as patch:
-        patch.setattr(Trainer, "learn", pressing)
+        patch.setattr(Trainer, "train_step", pressing)
         return command("train", "photos", "--out", "my run", *as_flags(SETTINGS))
 
 

@@ -14,7 +14,7 @@ from toys import QUICK, as_flags, patterns, weights_of, write_photos
 import capsulate
 from capsulate import CapsulateError
 from capsulate.training import loop
-from capsulate.training.peers import Peers
+from capsulate.training.distributed import Distributed
 from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
@@ -145,7 +145,7 @@ def test_balance_draws_rare_classes_as_often():
     np.savez("data.npz", images=images, labels=np.arange(1000) < 50)
     for balance, share in (False, 0.05), (True, 0.5):
         plan = make_plan(choose_recipe(None, {"data": "data.npz", "balance": balance, **QUICK})[0])
-        drawn = torch.cat(Trainer(plan, Peers()).batches(0))
+        drawn = torch.cat(Trainer(plan, Distributed()).batches(0))
         assert plan.dataset.train.labels[drawn].float().mean().item() == pytest.approx(share, abs=0.04)
 
 
@@ -155,9 +155,9 @@ def test_a_small_set_gets_enough_steps(photos):
 
 
 def test_a_late_nan_stops_the_run_and_keeps_a_finite_model(photos, monkeypatch, capsys):
-    learn = Trainer.learn
+    learn = Trainer.train_step
     monkeypatch.setattr(
-        Trainer, "learn", lambda self, batch, step, rate: learn(self, batch, step, rate * 1e30 ** (step > 11))
+        Trainer, "train_step", lambda self, batch, step, rate: learn(self, batch, step, rate * 1e30 ** (step > 11))
     )
     run = train(photos, epochs=5)
     assert "diverged in epoch 3" in capsys.readouterr().err

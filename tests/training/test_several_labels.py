@@ -13,7 +13,7 @@ from toys import QUICK, SMALL
 import capsulate
 from capsulate import CapsulateError, nn
 from capsulate.data import DataOptions, load_dataset, on_disk
-from capsulate.inference.tasks import SeveralLabels
+from capsulate.inference.tasks import Multilabel
 from capsulate.sklearn import CapsuleClassifier
 
 NAMES = np.array(["across", "down", "spot"])
@@ -66,7 +66,7 @@ def test_the_loss_by_hand():
 
 def test_each_threshold_has_the_best_f1():
     truth = torch.rand(80, 3, generator=(generator := torch.Generator().manual_seed(0))) < torch.tensor([0.1, 0.5, 0])
-    task, temperature = SeveralLabels.fitted(logits := truth + torch.randn(80, 3, generator=generator), truth.long())
+    task, temperature = Multilabel.fitted(logits := truth + torch.randn(80, 3, generator=generator), truth.long())
     probabilities = task.probabilities(logits.double(), temperature)
     for label in 0, 1:
         best = max(f1_score(truth[:, label], logits[:, label] >= each) for each in logits[:, label])

@@ -14,7 +14,7 @@ from capsulate.validation import require
 
 if TYPE_CHECKING:
     from capsulate import Evaluation
-    from capsulate.study.diagnostics import Robustness
+    from capsulate.explanations.diagnostics import Robustness
 
 _MOST_CLASSES_IN_A_MATRIX = 20
 _SHOWN = {"balanced_accuracy": ".2%", "macro_f1": ".3f", "roc_auc": ".3f", "calibration_error": ".3f"}
@@ -101,21 +101,21 @@ def evaluate(
 def _say_evaluation(evaluation: "Evaluation") -> None:
     from capsulate.evaluation.tables import text, title
 
-    answers, (value, low, high) = evaluation._answers, evaluation.metrics["accuracy"]
+    answers, (value, low, high) = evaluation.predictions, evaluation.metrics["accuracy"]
     groups = "" if answers.groups is None else f", over {answers.units().max() + 1:,} groups"
     interval = "" if low is None else f" (95% interval {low:.2%} to {high:.2%}{groups})"
     say(f"{title('accuracy', answers)}: {value:.2%} of {evaluation.images:,} images{interval}")
-    for name, form in (_SHOWN_OF_SEVERAL if answers.several else _SHOWN).items():
+    for name, form in (_SHOWN_OF_SEVERAL if answers.multilabel else _SHOWN).items():
         say(f"{title(name, answers)}: {text(evaluation.metrics[name], form)}")
     classes, has_matrix = evaluation.classes, 0 < len(evaluation.confusion) <= _MOST_CLASSES_IN_A_MATRIX
-    rows: list[list[object]] = [["#", "Class", "Images", "Recall", *["Precision"] * answers.several]]
+    rows: list[list[object]] = [["#", "Class", "Images", "Recall", *["Precision"] * answers.multilabel]]
     for label, (name, figures) in enumerate(evaluation.class_metrics.items()):
-        shares = (figures[key].value for key in ("sensitivity", *["precision"] * answers.several))
+        shares = (figures[key].value for key in ("sensitivity", *["precision"] * answers.multilabel))
         rows.append(
             [
                 label,
                 name,
-                answers.truth[:, label].sum(),
+                answers.y_true[:, label].sum(),
                 *("undefined" if each is None else f"{each:.1%}" for each in shares),
             ]
         )
@@ -133,7 +133,7 @@ def _say_evaluation(evaluation: "Evaluation") -> None:
 def _say_parts(column: str, parts: dict[str, "Evaluation"]) -> None:
     from capsulate.evaluation.tables import text, title
 
-    shown, answers = {"accuracy": ".1%", "macro_f1": ".3f", "roc_auc": ".3f"}, next(iter(parts.values()))._answers
+    shown, answers = {"accuracy": ".1%", "macro_f1": ".3f", "roc_auc": ".3f"}, next(iter(parts.values())).predictions
     rows = [[column, "Images", *(title(name, answers) for name in shown)]]
     for value, each in parts.items():
         rows.append(

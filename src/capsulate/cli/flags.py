@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Annotated, Any, get_args
 
 from cyclopts import Group, Parameter
 
-from capsulate.options import DECLARED, Section
+from capsulate.options.declaration import DECLARED, Section
 from capsulate.plugins import load_plugins
 
-_DECLARING = "data/options.py", "data/augmentation.py", "models/*.py", "training/recipe.py"
+_DECLARING = "options/data.py", "options/augmentation.py", "models/*.py", "training/recipe.py"
 _GROUPS = {name: Group(name, sort_key=order) for order, name in enumerate(get_args(Section), 1)}
 _SPELLINGS = {"start_from": "--from"}
 

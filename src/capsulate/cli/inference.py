@@ -80,8 +80,8 @@ def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int
         out: The folder for the pictures, one PNG for each image
         poses: Also draw what each dimension of the class capsule stands for. This needs a decoder
     """
-    from capsulate.study.explanations import explain_held
-    from capsulate.study.overlays import figure, require_decoder, save_figure
+    from capsulate.explanations.maps import explain_held
+    from capsulate.explanations.overlays import figure, require_decoder, save_figure
 
     require(paths, "Give the images to explain, as files or folders.")
     classifier, unreadable, written = capsulate.load(model), list["Skipped"](), set[Path]()

@@ -63,8 +63,8 @@ def data(
 
 def models() -> None:
     """List the models and the shipped recipes, with their sizes."""
+    from capsulate.benchmarking.sizes import recipe_sizes
     from capsulate.models.registry import RECIPES
-    from capsulate.study.sizes import recipe_sizes
 
     rows = [["Recipe", "Model", "Data", "Input", "Parameters", "Published"]]
     for each in recipe_sizes():
@@ -113,9 +113,9 @@ def benchmark(
         compile: Time torch.compile too, which takes minutes for each model. Default: for matrix alone
         json: Print one JSON object
     """
-    from capsulate.study.benchmark import MODELS, benchmark as measure, benchmark_trained
+    from capsulate.benchmarking.timing import MODELS, benchmark as measure, benchmark_trained
+    from capsulate.training.parsing import read_settings
     from capsulate.training.presets import by_layer
-    from capsulate.training.spelling import read_settings
 
     if trained:
         unshaped = not (model or size or given(flags) or compile) and (color, classes) == ("auto", 10)

@@ -110,7 +110,7 @@ def report(folder: Path, /, *, data: str | None = None) -> None:
 
 
 def _summarize(run: "Run") -> None:
-    from capsulate.training.peers import is_leader
+    from capsulate.training.distributed import is_leader
 
     if is_leader():
         metrics = run.metrics

@@ -1,7 +1,6 @@
 """Random and fixed changes of geometry and colour, for whole batches on their own device."""
 
 import math
-from dataclasses import dataclass, fields
 
 import torch
 from torch import Tensor
@@ -9,70 +8,51 @@ from torch.nn import functional
 
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.errors import CapsulateError
-from capsulate.options import Settings, option
+from capsulate.options.augmentation import Augmentation
 
 Share = tuple[int, slice]  # the size of a batch, and one process's part of it
 
 
-@dataclass(frozen=True)
-class Augmentation(Settings):
-    """Each image gets its own change, drawn evenly between minus and plus the given amount."""
+def augment(
+    images: Tensor,
+    amounts: Augmentation,
+    preprocessing: Preprocessing,
+    generator: torch.Generator,
+    share: Share | None = None,
+) -> Tensor:
+    """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop.
 
-    rotate: float = option("Augmentation", "Random rotation, up to so many degrees", 0.0, within=(0, 180))
-    scale: float = option("Augmentation", "Random zoom, up to this fraction", 0.0, fraction=True)
-    shift: float = option("Augmentation", "Random shift, up to this fraction of the side", 0.0, fraction=True)
-    flip: bool = option("Augmentation", "Mirror half of the images", False)
-    inset: float = option(
-        "Augmentation",
-        "Shrink by up to this fraction, and move within the frame",
-        0.0,
-        fraction=True,
-    )
-    color_jitter: float = option(
-        "Augmentation", "Random brightness, contrast and saturation, up to this fraction", 0.0, fraction=True
-    )
-    erase: float = option("Augmentation", "Cover a random rectangle in this share of the images", 0.0, within=(0, 1))
+    Images that are a `share` of a batch get the changes that they would get within all of it.
+    """
+    (count, own), device = share or (len(images), slice(None)), images.device
 
-    @property
-    def changes_images(self) -> bool:
-        return any(getattr(self, each.name) for each in fields(Augmentation))
+    def draws(kinds: int) -> Tensor:
+        return torch.rand(kinds, count, generator=generator, device=device)[:, own]
 
-    def augment(
-        self, images: Tensor, preprocessing: Preprocessing, generator: torch.Generator, share: Share | None = None
-    ) -> Tensor:
-        """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop.
-
-        Images that are a `share` of a batch get the changes that they would get within all of it.
-        """
-        (count, own), device = share or (len(images), slice(None)), images.device
-
-        def draws(kinds: int) -> Tensor:
-            return torch.rand(kinds, count, generator=generator, device=device)[:, own]
-
-        _, height, width = preprocessing.input_shape
-        corners = torch.zeros(2, len(images), dtype=torch.int64, device=device)
-        moved = bool(preprocessing.margin)
-        if self.rotate or self.scale or self.shift:
-            turn, grow, right, down = draws(4) * 2 - 1
-            right, down = right * (self.shift * width), down * (self.shift * height)
-            if self.rotate or self.scale or self.shift * min(height, width) < 1:
-                radians, scale = turn * math.radians(self.rotate), 1 + grow * self.scale
-                images = _resample(images.float(), radians, scale, right, down).clamp_(0, 255)
-            else:
-                # Whole pixels keep the images as sharp as those that the model will be asked about.
-                corners, moved = -torch.stack([down, right]).round().long(), True
-        if margin := preprocessing.margin:
-            corners += torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)[:, own]
-        if moved:
-            images = _crop(images, corners, height, width)
-        if self.flip:
-            mirrored = draws(1).view(-1, 1, 1, 1) < 0.5
-            images = torch.where(mirrored, images.flip(3), images)
-        images = images.float().div(255)
-        for change, amount in (_inset, self.inset), (_jitter_color, self.color_jitter), (_erase, self.erase):
-            if amount:
-                images = change(images, amount, draws(5))
-        return images
+    _, height, width = preprocessing.input_shape
+    corners = torch.zeros(2, len(images), dtype=torch.int64, device=device)
+    moved = bool(preprocessing.margin)
+    if amounts.rotate or amounts.scale or amounts.shift:
+        turn, grow, right, down = draws(4) * 2 - 1
+        right, down = right * (amounts.shift * width), down * (amounts.shift * height)
+        if amounts.rotate or amounts.scale or amounts.shift * min(height, width) < 1:
+            radians, scale = turn * math.radians(amounts.rotate), 1 + grow * amounts.scale
+            images = _resample(images.float(), radians, scale, right, down).clamp_(0, 255)
+        else:
+            # Whole pixels keep the images as sharp as those that the model will be asked about.
+            corners, moved = -torch.stack([down, right]).round().long(), True
+    if margin := preprocessing.margin:
+        corners += torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)[:, own]
+    if moved:
+        images = _crop(images, corners, height, width)
+    if amounts.flip:
+        mirrored = draws(1).view(-1, 1, 1, 1) < 0.5
+        images = torch.where(mirrored, images.flip(3), images)
+    images = images.float().div(255)
+    for change, amount in (_inset, amounts.inset), (_jitter_color, amounts.color_jitter), (_erase, amounts.erase):
+        if amount:
+            images = change(images, amount, draws(5))
+    return images
 
 
 def warp(images: Tensor, degrees: float = 0.0, scale: float = 1.0, shift: tuple[float, float] = (0.0, 0.0)) -> Tensor:

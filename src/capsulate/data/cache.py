@@ -57,7 +57,7 @@ def mapped_once(shape: Shape, pieces: Iterable[Held]) -> Held:
         return _mapped(file, shape)
 
 
-class Shelf:
+class DiskCache:
     """The files of one source, of which only those of its present `version` are of use."""
 
     def __init__(self, folder: Path, source: str, version: str) -> None:

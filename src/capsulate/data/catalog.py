@@ -93,7 +93,7 @@ class Catalog:
     """How a well-known dataset is read by default."""
     grouped_by_column: bool = False
     has_table: bool = False
-    has_several: bool = False
+    is_multilabel: bool = False
     """Whether it has several labels by its nature, so that nobody need ask for them."""
     redraw: Redraw | None = None
 

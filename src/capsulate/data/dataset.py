@@ -11,7 +11,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsulate.data.copies import Copies
+from capsulate.data.duplicates import Duplicates
 from capsulate.data.preprocessing import Preprocessing
 
 _BYTES_AT_ONCE = 2**24
@@ -61,7 +61,7 @@ class Split:
         size = size or _BYTES_AT_ONCE // math.prod(self.shape[1:]) + 1
         return (self[start : start + size] for start in range(0, len(self), size))
 
-    def rarities(self) -> Tensor:
+    def sample_weights(self) -> Tensor:
         """[N]: one over the size of each image's class, or of its rarest one. Images without a label are a class."""
         if self.labels.ndim == 1:
             return 1 / self.labels.bincount()[self.labels]
@@ -101,7 +101,7 @@ class Dataset:
     val: Split | None
     test: Split | None
     skipped: tuple[Skipped, ...] = ()
-    copies: Copies = field(default_factory=Copies)
+    copies: Duplicates = field(default_factory=Duplicates)
     redraw: Redraw | None = None
 
     @property

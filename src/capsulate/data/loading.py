@@ -12,19 +12,19 @@ from numpy.typing import NDArray
 
 from capsulate import console
 from capsulate.data.catalog import Catalog, Label, Part, SplitName, classes_in
-from capsulate.data.copies import DROPPED, Copies, Copy
 from capsulate.data.dataset import Dataset, Skipped, Split
+from capsulate.data.decoded import hold
 from capsulate.data.decoding import decode_images
-from capsulate.data.holding import hold
-from capsulate.data.likeness import find_copies
-from capsulate.data.options import DataOptions, Reading, UnfitOptionError
+from capsulate.data.duplicates import DROPPED, Copy, Duplicates
+from capsulate.data.near_duplicates import find_copies
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.sources import locate, read_catalog, short_name
 from capsulate.data.sizing import choose_preprocessing
 from capsulate.data.splitting import Parts, choose_parts, grouped, keep_copies_together, one_fold
 from capsulate.errors import CapsulateError
 from capsulate.files import guarded
-from capsulate.validation import conform, require
+from capsulate.options.data import DataOptions, Reading, UnfitOptionError
+from capsulate.validation import coerce, require
 
 _ORDER: tuple[SplitName, ...] = "train", "val", "test"
 
@@ -119,7 +119,7 @@ def load_split(
         split = "test" if "test" in catalog.parts else "val" if "val" in catalog.parts else "train"
         if split == "train":
             console.notify(f"{location} has no test or validation split, so every image counts, also any trained on.")
-    split = conform("split", split, SplitName)
+    split = coerce("split", split, SplitName)
     if split not in catalog.parts:
         raise CapsulateError(f"{location} has no {split} split of its own. Choose {' or '.join(catalog.parts)}.")
     _warn_of(catalog.skipped)
@@ -137,7 +137,7 @@ def _catalog_as_remembered(location: str, reading: Mapping[str, Any], remembered
     options = Reading(**{**remembered, **reading})
     try:
         catalog = read_catalog(location, options)
-        require(options.multi_label or not catalog.has_several, f"{location} has several labels, and this model one.")
+        require(options.multi_label or not catalog.is_multilabel, f"{location} has several labels, and this model one.")
         return replace(catalog, parts=grouped(catalog, options.group))
     except UnfitOptionError as error:
         if error.option in reading or error.option not in remembered:
@@ -162,7 +162,7 @@ def load_listed(options: DataOptions, preprocessing: Preprocessing, classes: Seq
     return _split(whole, classes)
 
 
-def _sort_out_copies(parts: Parts, sets: NDArray[np.intp], drop: bool) -> tuple[Parts, Copies]:
+def _sort_out_copies(parts: Parts, sets: NDArray[np.intp], drop: bool) -> tuple[Parts, Duplicates]:
     """With `drop`, training keeps one image of a set that lies all within it and one class, and none of any other."""
     members, sizes = defaultdict(list), np.bincount(sets)
     for split, part in ((split, parts[split]) for split in _ORDER if split in parts):
@@ -179,7 +179,7 @@ def _sort_out_copies(parts: Parts, sets: NDArray[np.intp], drop: bool) -> tuple[
         if lost := sorted(parts["train"].class_counts().keys() - train.class_counts().keys()):
             raise CapsulateError(f"Every training image of {lost[0]!r} is a duplicate. Leave out --drop-duplicates.")
         parts = parts | {"train": train}
-    return parts, Copies(tuple(map(tuple, found)))
+    return parts, Duplicates(tuple(map(tuple, found)))
 
 
 def _split(part: Part, classes: Sequence[str]) -> Split:

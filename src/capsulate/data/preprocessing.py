@@ -2,7 +2,7 @@
 
 import math
 from dataclasses import asdict, dataclass, fields
-from typing import Any, Literal, Self, TypeAlias
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
@@ -11,9 +11,8 @@ from PIL import Image
 
 from capsulate.data.pixels import ImageSource, bands_of, opened
 from capsulate.errors import CapsulateError
-from capsulate.validation import conform_fields, require_between
-
-Fit: TypeAlias = Literal["stretch", "crop"]
+from capsulate.options.data import Fit
+from capsulate.validation import coerce_fields, require_between
 
 MAX_SIDE = 4096
 _FILTER = Image.Resampling.BILINEAR
@@ -30,7 +29,7 @@ class Preprocessing:
     margin: int = 0
 
     def __post_init__(self) -> None:
-        conform_fields(self)
+        coerce_fields(self)
         require_between(self, 1, math.inf, "height", "width", "channels")
         require_between(self, 0, math.inf, "margin")
         if (side := max(self.held_shape[1:])) > MAX_SIDE:

@@ -9,9 +9,9 @@ import numpy as np
 from capsulate import console
 from capsulate.data.catalog import Catalog, Part
 from capsulate.data.decoding import quiet_pillow
-from capsulate.data.options import DataOptions
 from capsulate.data.pixels import UnreadableImageError, upright_size
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.options.data import DataOptions
 
 _PROBED_FILES = 200
 _LARGEST_NATIVE_SIDE = 64

@@ -10,9 +10,9 @@ from numpy.typing import NDArray
 
 from capsulate import console
 from capsulate.data.catalog import Catalog, Part, SplitName
-from capsulate.data.likeness import components
-from capsulate.data.options import DataOptions, UnfitOptionError
+from capsulate.data.near_duplicates import components
 from capsulate.errors import CapsulateError
+from capsulate.options.data import DataOptions, UnfitOptionError
 from capsulate.validation import require
 
 Parts = dict[SplitName, Part]

@@ -1,5 +1,5 @@
 """How good a model's answers are: figures with their intervals, comparisons, and the tables and plots of a paper."""
 
-from capsulate.evaluation.answers import Answers
 from capsulate.evaluation.comparison import Comparison
+from capsulate.evaluation.predictions import Predictions
 from capsulate.evaluation.result import Evaluation

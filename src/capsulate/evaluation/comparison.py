@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from capsulate.evaluation.answers import Answers
+from capsulate.evaluation.predictions import Predictions
 from capsulate.evaluation.statistics import Z, t_quantile
 from capsulate.validation import require
 
@@ -41,12 +41,12 @@ class Comparison:
         return f"{self.first} is {'more' if self.difference > 0 else 'less'} accurate than {self.second} {grounds}."
 
 
-def on_images(first: Answers, second: Answers, names: tuple[str, str]) -> Comparison:
+def on_images(first: Predictions, second: Predictions, names: tuple[str, str]) -> Comparison:
     from scipy.stats import binomtest
 
     same = set(first.classes) == set(second.classes) and np.array_equal(first.names, second.names)
     require(same, "A comparison needs both models' answers on the same images. Compare models of the same classes.")
-    gains = first.right.astype(int) - second.right
+    gains = first.correct.astype(int) - second.correct
     count, won, lost = len(gains), int((gains > 0).sum()), int((gains < 0).sum())
     mcnemar = float(binomtest(won, won + lost).pvalue) if won + lost else 1.0
     # Agresti and Min (2005) add half an image to each cell, which keeps it from collapsing where few answers differ.

@@ -38,7 +38,7 @@ def plots(evaluation: Evaluation, *formats: str, confusion: bool = True) -> Iter
     drawings: dict[str, Callable[[Axes, Evaluation], None]] = (
         {"confusion": _confusion} if confusion and evaluation.confusion else {}
     )
-    if np.isfinite(evaluation._answers.probabilities).all():
+    if np.isfinite(evaluation.predictions.probabilities).all():
         drawings |= {"roc": _roc, "precision-recall": _precision_recall, "reliability": _reliability}
     for name, draw in drawings.items():
         files = {each: io.BytesIO() for each in formats}
@@ -76,14 +76,14 @@ def _confusion(axes: Axes, evaluation: Evaluation) -> None:
 
 
 def _curves(axes: Axes, evaluation: Evaluation, metric: str, points: Callable[..., Any], **style: Any) -> None:
-    answers, lines, names = evaluation._answers, [], []
-    drawn = [label for label, own in enumerate(answers.truth.T) if own.any() and not own.all()]
+    answers, lines, names = evaluation.predictions, [], []
+    drawn = [label for label, own in enumerate(answers.y_true.T) if own.any() and not own.all()]
     for number, label in enumerate(drawn[:: len(drawn) // (_MOST_CURVES + 1) + 1]):
         dash, colour = divmod(number, len(_COLOURS))
         look: Any = {"color": _COLOURS[0], "alpha": 0.3, "linewidth": 0.6}
         if len(drawn) <= _MOST_IN_A_LEGEND:
             look = {"color": _COLOURS[colour], "linestyle": _DASHES[dash], "linewidth": 1}
-        lines += axes.plot(*points(answers.truth[:, label], answers.probabilities[:, label]), **look, **style)
+        lines += axes.plot(*points(answers.y_true[:, label], answers.probabilities[:, label]), **look, **style)
         name = answers.classes[label]
         names.append(f"{_short(name)} ({evaluation.class_metrics[name][metric].value:.3f})")
     word, mean = "AUC" if metric == "roc_auc" else "AP", evaluation.metrics[metric].value
@@ -114,9 +114,9 @@ def _precision_recall(axes: Axes, evaluation: Evaluation) -> None:
 
 
 def _reliability(axes: Axes, evaluation: Evaluation) -> None:
-    answers = evaluation._answers
-    stated = answers.probabilities.ravel() if answers.several else answers.probabilities[answers.decided]
-    outcomes, bins = answers.truth.ravel() if answers.several else answers.right, bins_of(stated)
+    answers = evaluation.predictions
+    stated = answers.probabilities.ravel() if answers.multilabel else answers.probabilities[answers.y_pred]
+    outcomes, bins = answers.y_true.ravel() if answers.multilabel else answers.correct, bins_of(stated)
     counts = np.bincount(bins)
     across, up = (np.bincount(bins, each)[counts > 0] / counts[counts > 0] for each in (stated, outcomes))
     axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=0.7)

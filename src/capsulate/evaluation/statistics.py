@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.evaluation.answers import Answers
+from capsulate.evaluation.predictions import Predictions
 
 Array = NDArray[Any]
 
@@ -28,7 +28,7 @@ _MEANS = {
 }
 
 
-class Measure(NamedTuple):
+class Metric(NamedTuple):
     """None stands for what is undefined."""
 
     value: float | None
@@ -36,16 +36,16 @@ class Measure(NamedTuple):
     high: float | None = None
 
 
-Measures = dict[str, Measure]
+Metrics = dict[str, Metric]
 
 
 class _Resamples:
     """Sums over the images as they are, in column 0, and over each resample of their units."""
 
-    def __init__(self, answers: Answers, with_intervals: bool) -> None:
+    def __init__(self, answers: Predictions, with_intervals: bool) -> None:
         self.units = answers.units()
         self.count, random = int(self.units.max()) + 1, np.random.default_rng(0)
-        resamples = min(_MOST_DRAWS / self.count, _MOST_SUMS / answers.truth.size)
+        resamples = min(_MOST_DRAWS / self.count, _MOST_SUMS / answers.y_true.size)
         resamples = int(np.clip(resamples, _LEAST_RESAMPLES, _MOST_RESAMPLES)) * (with_intervals and self.count > 1)
         draws = (
             np.bincount(random.integers(self.count, size=self.count), minlength=self.count) for _ in range(resamples)
@@ -77,40 +77,40 @@ class _Resamples:
         area = (own * (wrong[-1] - wrong + tied / 2)).sum(0) / (found[-1] * wrong[-1])
         return area, (own * found / np.maximum(found + wrong, 1)).sum(0) / found[-1]
 
-    def percentiles(self, values: Array) -> Measure:
+    def percentiles(self, values: Array) -> Metric:
         """Widened as a t-interval is, since plain percentiles are too narrow for few units (Hesterberg 2015)."""
         from scipy.special import ndtr
 
         others = values[1:][np.isfinite(values[1:])]
         if not np.isfinite(values[0]) or not len(others) or np.ptp(others) < 1e-12:
-            return Measure(float(values[0]) if np.isfinite(values[0]) else None)
+            return Metric(float(values[0]) if np.isfinite(values[0]) else None)
         tail = ndtr(-np.sqrt(self.count / (self.count - 1)) * t_quantile(self.count - 1))
         low, high = np.quantile(others, [tail, 1 - tail]).tolist()
-        return Measure(float(values[0]), min(low, float(values[0])), max(high, float(values[0])))
+        return Metric(float(values[0]), min(low, float(values[0])), max(high, float(values[0])))
 
-    def around(self, values: Array) -> Measure:
+    def around(self, values: Array) -> Metric:
         """For calibration error, which resampling raises: its percentiles would lie above it."""
         value, low, high = measure = self.percentiles(values)
         if value is None or low is None or high is None:
             return measure
-        return Measure(value, max(0.0, value - (high - low) / 2), min(1.0, value + (high - low) / 2))
+        return Metric(value, max(0.0, value - (high - low) / 2), min(1.0, value + (high - low) / 2))
 
-    def proportion(self, hits: Array, among: Array) -> Measure:
+    def proportion(self, hits: Array, among: Array) -> Metric:
         """Wilson's interval. Groups shrink the count to what their spread is worth (Korn and Graubard 1998)."""
         if not (count := float(among.sum())):
-            return Measure(None)
+            return Metric(None)
         share, units = float((hits & among).sum()) / count, len(np.unique(self.units[among]))
         if self.weights.shape[1] == 1 and self.count > 1:
-            return Measure(share)
+            return Metric(share)
         if units < count:
             if units == 1:
-                return Measure(share)
+                return Metric(share)
             variance = np.nanvar((self.total(hits & among) / self.total(among))[1:]) * units / (units - 1)
             count = min(count, share * (1 - share) / variance) if variance > 1e-15 else units
             count *= (Z / t_quantile(units - 1)) ** 2
         middle, spread = share + Z**2 / (2 * count), Z * np.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2)
         low, high = (float(each / (1 + Z**2 / count)) for each in (middle - spread, middle + spread))
-        return Measure(share, min(max(low, 0.0), share), max(min(high, 1.0), share))
+        return Metric(share, min(max(low, 0.0), share), max(min(high, 1.0), share))
 
 
 def bins_of(probabilities: Array) -> Array:
@@ -123,14 +123,14 @@ def t_quantile(freedom: float) -> float:
     return float(stdtrit(freedom, 0.975))
 
 
-def measure(answers: Answers, with_intervals: bool = True) -> tuple[Measures, dict[str, Measures]]:
+def measure(answers: Predictions, with_intervals: bool = True) -> tuple[Metrics, dict[str, Metrics]]:
     """The overall figures, and those of each class."""
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0 is how a figure is undefined
         return _measure(answers, _Resamples(answers, with_intervals))
 
 
-def _measure(answers: Answers, resamples: _Resamples) -> tuple[Measures, dict[str, Measures]]:
-    truth, decided, everyone = answers.truth, answers.decided, np.ones(len(answers), bool)
+def _measure(answers: Predictions, resamples: _Resamples) -> tuple[Metrics, dict[str, Metrics]]:
+    truth, decided, everyone = answers.y_true, answers.y_pred, np.ones(len(answers), bool)
     probabilities, images = answers.probabilities.astype(float), resamples.total(everyone)
     hits, true, said = (np.stack(list(map(resamples.total, each.T))) for each in (truth & decided, truth, decided))
     excess = images * hits - true * said  # over what chance would get right
@@ -148,8 +148,8 @@ def _measure(answers: Answers, resamples: _Resamples) -> tuple[Measures, dict[st
             by_class["calibration_error"][label] = resamples.calibration_error(*pair)
 
     overall = {name: np.nanmean(by_class[source], 0) for name, source in _MEANS.items()}
-    shares = {"accuracy": answers.right}
-    if answers.several:
+    shares = {"accuracy": answers.correct}
+    if answers.multilabel:
         overall |= {name: np.nanmean(by_class[name], 0) for name in ("mcc", "kappa", "calibration_error")}
         overall["micro_f1"] = 2 * hits.sum(0) / (true + said).sum(0)
         ranks, count = (-probabilities).argsort(1).argsort(1), truth.sum(1)
@@ -160,10 +160,10 @@ def _measure(answers: Answers, resamples: _Resamples) -> tuple[Measures, dict[st
         overall["mcc"] = excess.sum(0) / np.sqrt(spreads)
         overall["kappa"] = excess.sum(0) / (images**2 - (true * said).sum(0))
         overall["calibration_error"] = (
-            resamples.calibration_error(probabilities[decided], answers.right) if is_known else images * np.nan
+            resamples.calibration_error(probabilities[decided], answers.correct) if is_known else images * np.nan
         )
 
-    def with_interval(name: str, values: Array) -> Measure:
+    def with_interval(name: str, values: Array) -> Metric:
         return resamples.around(values) if name == "calibration_error" else resamples.percentiles(values)
 
     classes = {}

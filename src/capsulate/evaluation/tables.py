@@ -4,8 +4,8 @@ from collections.abc import Iterator, Mapping
 from itertools import compress
 from typing import TYPE_CHECKING, Any
 
-from capsulate.evaluation.answers import Answers
-from capsulate.evaluation.statistics import Measure, Measures
+from capsulate.evaluation.predictions import Predictions
+from capsulate.evaluation.statistics import Metric, Metrics
 
 if TYPE_CHECKING:
     from capsulate.evaluation.result import Evaluation
@@ -44,11 +44,11 @@ _MAIN = {
 }
 
 
-def title(name: str, answers: Answers) -> str:
-    return (TITLES | _OF_SEVERAL if answers.several else TITLES)[name]
+def title(name: str, answers: Predictions) -> str:
+    return (TITLES | _OF_SEVERAL if answers.multilabel else TITLES)[name]
 
 
-def text(measure: Measure, form: str = ".3f", between: str = " to ") -> str:
+def text(measure: Metric, form: str = ".3f", between: str = " to ") -> str:
     value, low, high = measure
     if value is None:
         return "undefined"
@@ -56,18 +56,18 @@ def text(measure: Measure, form: str = ".3f", between: str = " to ") -> str:
 
 
 def caption(evaluation: "Evaluation") -> str:
-    answers = evaluation._answers
+    answers = evaluation.predictions
     groups = "" if answers.groups is None else f" that resample {answers.units().max() + 1:,} whole groups"
     return f"On {len(answers):,} images, with 95% intervals{groups}."
 
 
 def overall_rows(evaluation: "Evaluation") -> list[list[str]]:
-    figures = ([title(name, evaluation._answers), text(each)] for name, each in evaluation.metrics.items())
+    figures = ([title(name, evaluation.predictions), text(each)] for name, each in evaluation.metrics.items())
     return [["Overall", "Value"], *figures]
 
 
 def class_rows(evaluation: "Evaluation", form: str = ".3f", between: str = " to ") -> list[list[str]]:
-    counts = evaluation._answers.truth.sum(0).tolist()
+    counts = evaluation.predictions.y_true.sum(0).tolist()
     rows = [["Class", "Images", *map(TITLES.__getitem__, _MAIN)]]
     for (name, figures), count in zip(evaluation.class_metrics.items(), counts, strict=True):
         rows.append([name, f"{count:,}", *(text(figures[key], form, between) for key in _MAIN)])
@@ -75,14 +75,14 @@ def class_rows(evaluation: "Evaluation", form: str = ".3f", between: str = " to 
     return [*rows, ["Mean", f"{evaluation.images:,}", *means]]
 
 
-def as_json(figures: Measures) -> dict[str, Any]:
+def as_json(figures: Metrics) -> dict[str, Any]:
     values: dict[str, Any] = {}
     for name, (value, low, high) in figures.items():
         values |= {name: value, f"{name}_interval": None if low is None else [low, high]}
     return values
 
 
-def as_csv(heading: str, figures: Mapping[str, Measures], counts: list[int]) -> list[list[object]]:
+def as_csv(heading: str, figures: Mapping[str, Metrics], counts: list[int]) -> list[list[object]]:
     """A row for each key. An undefined value is an empty cell."""
     names = next(iter(figures.values()))
     rows: list[list[object]] = [
@@ -97,12 +97,12 @@ def rounded(number: float | None) -> float | None:
     return None if number is None else round(number, 6)
 
 
-def prediction_rows(answers: Answers) -> Iterator[list[object]]:
+def prediction_rows(answers: Predictions) -> Iterator[list[object]]:
     """Several labels are joined by |. The table's own columns come last."""
     more = ({} if answers.groups is None else {"group": answers.groups}) | dict(answers.columns)
     own = ["image", "class", "predicted", "right", *(f"probability:{name}" for name in answers.classes)]
     yield [*own, *(f"data:{name}" if name in own else name for name in more)]
-    for index, is_right in enumerate(answers.right.tolist()):
-        labels = ("|".join(compress(answers.classes, each[index])) for each in (answers.truth, answers.decided))
+    for index, is_right in enumerate(answers.correct.tolist()):
+        labels = ("|".join(compress(answers.classes, each[index])) for each in (answers.y_true, answers.y_pred))
         numbers = answers.probabilities[index].astype(float).round(6).tolist()
         yield [answers.names[index], *labels, int(is_right), *numbers, *(cells[index] for cells in more.values())]

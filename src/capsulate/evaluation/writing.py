@@ -13,14 +13,14 @@ from capsulate.markup import latex_table
 def write_evaluation(evaluation: Evaluation, folder: Path) -> list[Path]:
     from capsulate.evaluation.plots import plots  # Matplotlib is slow to import
 
-    answers, classes = evaluation._answers, evaluation.classes
+    answers, classes = evaluation.predictions, evaluation.classes
     overall = ([name, *map(tables.rounded, each)] for name, each in evaluation.metrics.items())
     accuracy = tables.text(evaluation.metrics["accuracy"])
     caption = f"{tables.caption(evaluation)} {tables.title('accuracy', answers)} {accuracy}."
     files: dict[str, str | bytes] = {
         "predictions.csv": csv_text(tables.prediction_rows(answers)),
         "metrics.csv": csv_text([["metric", "value", "low", "high"], *overall]),
-        "classes.csv": csv_text(tables.as_csv("class", evaluation.class_metrics, answers.truth.sum(0).tolist())),
+        "classes.csv": csv_text(tables.as_csv("class", evaluation.class_metrics, answers.y_true.sum(0).tolist())),
         "table.tex": latex_table(tables.class_rows(evaluation, between="--"), caption),
     }
     if evaluation.confusion:

@@ -12,12 +12,12 @@ from torch import Tensor
 
 from capsulate import console
 from capsulate.data import ImageSource, Preprocessing, Split
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.model_file import Contents, read_model, write_model
 from capsulate.inference.predictor import CHUNK, Outputs, Predictor
-from capsulate.inference.scoring import Evidence, infer, quick_program
-from capsulate.inference.tasks import OneLabel
+from capsulate.inference.scoring import ModelOutput, infer, quick_program
+from capsulate.inference.tasks import Multiclass
 from capsulate.lowered import Program
 from capsulate.models import Model
 from capsulate.validation import require
@@ -42,7 +42,7 @@ class Classifier(Predictor):
         require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
         self._familiarity: Familiarity | None = None
         self._source: Path | None = None
-        self._remembered, self._task = {}, OneLabel()
+        self._remembered, self._task = {}, Multiclass()
 
     @property
     def model(self) -> Model:
@@ -58,7 +58,7 @@ class Classifier(Predictor):
     def _program(self) -> Program | None:
         return quick_program(self._model)
 
-    def _infer(self, images: Tensor | Split) -> Evidence:
+    def _infer(self, images: Tensor | Split) -> ModelOutput:
         return infer(self._model, images, self.preprocessing, self._program if self._is_private else None)
 
     def _decided(self, logits: Tensor) -> Tensor:
@@ -82,7 +82,9 @@ class Classifier(Predictor):
                 advance(len(parts[-1]))
         return np.concatenate(parts)
 
-    def export(self, path: str | Path, *, int8: bool = False, data: Place | None = None, reject: bool = False) -> float:
+    def export(
+        self, path: str | Path, *, int8: bool = False, data: PathLike | None = None, reject: bool = False
+    ) -> float:
         """Write NAME.onnx, or NAME.c and its header, and check it against the model.
 
         Returns their largest difference, which is NaN if there is no C compiler to check with.
@@ -99,7 +101,7 @@ class Classifier(Predictor):
         return exported.difference
 
     def _require_threshold(self) -> None:
-        require(not self._task.several, "A model of several labels cannot reject. It may give an image no label.")
+        require(not self._task.multilabel, "A model of several labels cannot reject. It may give an image no label.")
         require(
             self._familiarity is not None,
             "This model has no threshold to reject by: a run finds one as it ends. Finish its run or, if it is "

@@ -11,8 +11,8 @@ from capsulate.data import Preprocessing, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.predictor import Outputs, Predictor
-from capsulate.inference.tasks import SeveralLabels
-from capsulate.validation import conform, require
+from capsulate.inference.tasks import Multilabel
+from capsulate.validation import coerce, require
 
 Combination = Literal["probabilities", "scores"]
 
@@ -25,7 +25,7 @@ class Ensemble(Predictor):
     """
 
     def __init__(self, members: Iterable[Classifier], combine: Combination = "probabilities") -> None:
-        self.members, self.combine = tuple(members), conform("combine", combine, Combination)
+        self.members, self.combine = tuple(members), coerce("combine", combine, Combination)
         require(self.members, "An ensemble needs at least one model.")
         self.classes, self._remembered = self.members[0].classes, self.members[0]._remembered
         bands = {each.channels if each.color == "auto" else None for each in self._preprocessings}
@@ -42,7 +42,7 @@ class Ensemble(Predictor):
                 len(thresholds) == len(self.members), "Only some of these models give several labels. Join one kind."
             )
             require(self.combine == "probabilities", "Several labels go by probabilities. Leave out --combine.")
-            self._task = SeveralLabels(0, tuple(fmean(each[name] for each in thresholds) for name in self.classes))
+            self._task = Multilabel(0, tuple(fmean(each[name] for each in thresholds) for name in self.classes))
 
     @property
     def _preprocessings(self) -> list[Preprocessing]:

@@ -8,12 +8,12 @@ from typing import Any, NamedTuple
 import torch
 
 from capsulate.data import Preprocessing
-from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.tasks import Task, stored_task
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, create_model
+from capsulate.options.data import Reading
 
 FORMAT = 2
 MODEL_FILE = "model.safetensors"

@@ -4,7 +4,7 @@ from typing import overload
 
 from torch import nn
 
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.inference.classifier import Classifier, read_classifier
 from capsulate.inference.ensemble import Combination, Ensemble
 from capsulate.models import own_backbone
@@ -12,13 +12,13 @@ from capsulate.validation import require
 
 
 @overload
-def load(model: Place, /, *, backbone: nn.Module | None = None) -> Classifier: ...
+def load(model: PathLike, /, *, backbone: nn.Module | None = None) -> Classifier: ...
 @overload
 def load(
-    model: Place, /, *others: Place, combine: Combination = ..., backbone: nn.Module | None = None
+    model: PathLike, /, *others: PathLike, combine: Combination = ..., backbone: nn.Module | None = None
 ) -> Ensemble: ...
 def load(
-    model: Place, /, *others: Place, combine: Combination = "probabilities", backbone: nn.Module | None = None
+    model: PathLike, /, *others: PathLike, combine: Combination = "probabilities", backbone: nn.Module | None = None
 ) -> Classifier | Ensemble:
     """Open a run folder or a model file, or several as an ensemble. No code in them is ever run.
 

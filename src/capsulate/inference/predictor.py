@@ -26,12 +26,12 @@ from capsulate.data import (
     on_disk,
 )
 from capsulate.data.catalog import SplitName
-from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
-from capsulate.evaluation import Answers, Evaluation
+from capsulate.evaluation import Evaluation, Predictions
 from capsulate.inference.familiarity import THRESHOLD
-from capsulate.inference.tasks import SeveralLabels, Task
+from capsulate.inference.tasks import Multilabel, Task
 from capsulate.ops import use_backend
+from capsulate.options.data import Reading
 from capsulate.validation import from_mapping, require
 
 CHUNK = 256
@@ -70,9 +70,7 @@ class Predictor(ABC):
     def thresholds(self) -> dict[str, float] | None:
         """For a model of several labels, the probability from which each class is given."""
         return (
-            dict(zip(self.classes, self._task.thresholds, strict=True))
-            if isinstance(self._task, SeveralLabels)
-            else None
+            dict(zip(self.classes, self._task.thresholds, strict=True)) if isinstance(self._task, Multilabel) else None
         )
 
     @property
@@ -169,7 +167,7 @@ class Predictor(ABC):
                 outputs = self._outputs(images)
             for index, decided, *values, familiarity in zip(kept, *(each.tolist() for each in outputs), strict=True):
                 scores, probabilities = (dict(zip(self.classes, each, strict=True)) for each in values)
-                if self._task.several:
+                if self._task.multilabel:
                     label, labels = (
                         max(probabilities, key=probabilities.__getitem__),
                         tuple(compress(self.classes, decided)),
@@ -191,14 +189,14 @@ class Predictor(ABC):
             with console.silenced():  # the same warnings again
                 splits |= {each: self._load(source, each, split, reading) for each in others}
         outputs = self._outputs(splits)
-        return Evaluation._from(Answers.of(splits[first], self.classes, outputs.labels, outputs.probabilities))
+        return Evaluation(Predictions.of(splits[first], self.classes, outputs.labels, outputs.probabilities))
 
     def _load(
         self, data: Data, preprocessing: Preprocessing, split: SplitName | None, reading: dict[str, Any]
     ) -> Split:
         given = {name: value for name, value in reading.items() if value is not None}
         from_mapping(Reading, given, "option")
-        given["multi_label"] = self._task.several
+        given["multi_label"] = self._task.multilabel
         with on_disk(data) as source:
             return load_split(source, preprocessing, self.classes, split, given, self._remembered)
 

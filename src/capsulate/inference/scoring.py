@@ -19,7 +19,7 @@ _BATCH_PIXELS = {"reference": 30_000, "cpu": 80_000, "triton": 800_000}
 _CPU = torch.device("cpu")
 
 
-class Evidence(NamedTuple):
+class ModelOutput(NamedTuple):
     logits: Tensor  # [N, classes]
     features: Tensor  # [N, width]
 
@@ -42,7 +42,7 @@ def infer_logits(model: Model, images: Tensor | Split, preprocessing: Preprocess
 @torch.no_grad()
 def infer(
     model: Model, images: Tensor | Split, preprocessing: Preprocessing, program: Program | None = None
-) -> Evidence:
+) -> ModelOutput:
     """In float32 on the CPU, for held bytes [N, *held_shape] or for the model's own floats.
 
     On the `cpu` backend the model's `program` runs in its place. Otherwise the model is set to evaluation mode.
@@ -57,10 +57,10 @@ def infer(
         device, dtype, run = like.device, like.dtype, model._evidence
     size = _BATCH_PIXELS[backend_for(device, dtype)] // math.prod(images.shape[2:]) + 1
 
-    def score(batch: Tensor) -> Evidence:
+    def score(batch: Tensor) -> ModelOutput:
         batch = batch.to(device)
         logits, features = run((batch if batch.is_floating_point() else preprocessing.to_input(batch)).to(dtype))
-        return Evidence(logits.float(), features.float())
+        return ModelOutput(logits.float(), features.float())
 
     with exact_float32(device):
         if len(images) <= size and device == _CPU:
@@ -70,7 +70,7 @@ def infer(
             for start in range(0, max(len(images), 1), size):
                 parts.append(score(batch := images[start : start + size]))
                 advance(len(batch))
-    return Evidence(*(each.cpu() for each in Evidence.joined(parts)))
+    return ModelOutput(*(each.cpu() for each in ModelOutput.joined(parts)))
 
 
 def _trains(module: nn.Module | None) -> bool:

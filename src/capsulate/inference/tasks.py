@@ -16,8 +16,8 @@ _EVEN = 0.5
 
 
 @dataclass(frozen=True)
-class OneLabel:
-    several: ClassVar[bool] = False
+class Multiclass:
+    multilabel: ClassVar[bool] = False
 
     def scores(self, model: Model, logits: Tensor) -> Tensor:
         return model.scores(logits)
@@ -35,11 +35,11 @@ class OneLabel:
 
 
 @dataclass(frozen=True)
-class SeveralLabels:
+class Multilabel:
     offset: float  # the logit of a probability of one half
     thresholds: tuple[float, ...]  # on each class's probability
 
-    several: ClassVar[bool] = True
+    multilabel: ClassVar[bool] = True
 
     def scores(self, model: Model, logits: Tensor) -> Tensor:
         return logits.sigmoid() if isinstance(model, SoftmaxModel) else model.scores(logits)
@@ -67,16 +67,16 @@ class SeveralLabels:
         return cls(offset, tuple(map(_best_threshold, probabilities.T, labels.T))), temperature
 
 
-Task = OneLabel | SeveralLabels
+Task = Multiclass | Multilabel
 
 
 def task_type(labels: Tensor) -> type[Task]:
-    return SeveralLabels if labels.ndim == 2 else OneLabel
+    return Multilabel if labels.ndim == 2 else Multiclass
 
 
 def stored_task(values: dict[str, Any] | None) -> Task:
     """From its fields, of which one label has none."""
-    return SeveralLabels(float(values["offset"]), tuple(map(float, values["thresholds"]))) if values else OneLabel()
+    return Multilabel(float(values["offset"]), tuple(map(float, values["thresholds"]))) if values else Multiclass()
 
 
 def is_right(decided: Tensor, labels: Tensor) -> Tensor:

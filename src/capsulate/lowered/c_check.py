@@ -20,7 +20,7 @@ def find_compiler() -> str | None:
 
 
 def run_c(export: CSource, pixels: Tensor, compiler: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """Answers [N] and probabilities [N, classes], for uint8 [N, channels, H, W]. `compiler` may end in flags."""
+    """Predictions [N] and probabilities [N, classes], for uint8 [N, channels, H, W]. `compiler` may end in flags."""
     macros = {"PREDICT": f"{export.prefix}_predict", "PIXELS": pixels[0].numel(), **export.sizes}
     with TemporaryDirectory() as name:
         folder = Path(name)

@@ -12,7 +12,7 @@ from capsulate.models.base import MODELS, Model, Options, Shape
 from capsulate.models.registry import register_model
 from capsulate.models.trunks import own_backbone
 from capsulate.plugins import load_plugins
-from capsulate.validation import conform, require, unknown
+from capsulate.validation import coerce, require, unknown
 
 ON_A_BACKBONE = {"matrix": "capsule-head", "cnn": "linear-probe"}
 
@@ -50,7 +50,7 @@ def create_model(
             `linear-probe`; or a module from images to features [N, channels, H, W], to be their trunk.
         options: Those of docs/models.md. One that this model does not have is an error.
     """
-    input_shape, classes = conform("input_shape", input_shape, Shape), conform("classes", classes, int)
+    input_shape, classes = coerce("input_shape", input_shape, Shape), coerce("classes", classes, int)
     require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
     with own_backbone(backbone, options) as options:
         if options.get("backbone") == "none":

@@ -18,7 +18,7 @@ class AttentionPoolingOptions(LayerOptions, BackboneOptions):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle_windows(1)
+        self.set_default_windows(1)
 
 
 class AttentionPooling(RefinedProbe):

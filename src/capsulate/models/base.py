@@ -11,7 +11,7 @@ from capsulate.errors import CapsulateError
 from capsulate.models.blocks import in_fastest_layout
 from capsulate.models.standardize import Standardization, Standardize
 from capsulate.nn import Capsules
-from capsulate.options import Settings, option
+from capsulate.options.declaration import Settings, option
 
 Shape = tuple[int, int, int]
 Reduction = tuple[int, int]  # a convolution's window less its padding, and its stride
@@ -43,7 +43,7 @@ class Options(Settings):
         """Without those that have no meaning for this architecture."""
         return {name: value for name, value in asdict(self).items() if value not in (None, ())}
 
-    def settle(self, **defaults: object) -> None:
+    def set_defaults(self, **defaults: object) -> None:
         """For `__post_init__`: fill the fields that were left empty."""
         for name, value in defaults.items():
             if getattr(self, name) in (None, ()):

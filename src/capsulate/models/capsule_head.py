@@ -16,9 +16,9 @@ class CapsuleHeadOptions(RoutingOptions, BackboneOptions):
 
     def __post_init__(self) -> None:
         layers = len(self.iterations) if isinstance(self.iterations, tuple | list) else 1
-        self.settle(types=(16,) * layers if layers > 1 else (32,))
+        self.set_defaults(types=(16,) * layers if layers > 1 else (32,))
         super().__post_init__()
-        self.settle_windows(1)
+        self.set_default_windows(1)
 
     def fitted_to(self, side: int) -> "CapsuleHeadOptions":
         """With no window larger than the grid below it."""

@@ -27,7 +27,7 @@ class InvertedAttentionOptions(Options):
 
     def __post_init__(self) -> None:
         super().__post_init__()
-        self.settle(trunk_widths={"stem": (256,), "plain": (16, 32, 32, 64), "residual": (64, 128)}[self.trunk])
+        self.set_defaults(trunk_widths={"stem": (256,), "plain": (16, 32, 32, 64), "residual": (64, 128)}[self.trunk])
         if len(self.iterations) != 1 or not self.types or (self.trunk == "residual" and len(self.trunk_widths) != 2):
             raise CapsulateError("This model takes 1 value for iterations, some types, and 2 residual trunk_widths.")
 

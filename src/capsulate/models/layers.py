@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from capsulate.models.base import Options
 from capsulate.nn import ClassCapsules, ConvCapsules, Routing, class_loss, spread_loss
 from capsulate.nn.routing import routing_for
-from capsulate.options import option
+from capsulate.options.declaration import option
 from capsulate.validation import require
 
 
@@ -40,10 +40,10 @@ class LayerOptions(Options):
         layers = zip([*self.windows, 1], pairwise([*self.types, classes]), strict=True)
         return 17 * channels * self.types[0] + 16 * sum(window**2 * a * b for window, (a, b) in layers)
 
-    def settle_windows(self, later: int) -> None:
+    def set_default_windows(self, later: int) -> None:
         """A first window of 3 that halves the grid, and `later` for the others."""
         layers = len(self.types) - 1
-        self.settle(windows=(3, *[later] * layers)[:layers], strides=(2, *[1] * layers)[:layers])
+        self.set_defaults(windows=(3, *[later] * layers)[:layers], strides=(2, *[1] * layers)[:layers])
         require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")
         if len(self.padding) == 1 and layers > 1:  # a window of 1 has no use for it
             object.__setattr__(self, "padding", tuple(min(*self.padding, window - 1) for window in self.windows))
@@ -77,7 +77,7 @@ class RoutingOptions(LayerOptions):
         require(not (spread and self.label_smoothing), "label_smoothing has no effect on the spread loss. Set it to 0.")
         most = 2 if self.rule.takes_iterations else 1
         require(most > 1 or set(self.iterations) <= {1}, f"{self.variant} does not iterate. Leave out iterations.")
-        self.settle(
+        self.set_defaults(
             iterations=tuple(most if layer in (0, layers - 1) else 1 for layer in range(layers)),
             spread_margins=(0.2, 0.1, 0.9) if spread else (),
         )

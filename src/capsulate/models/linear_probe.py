@@ -13,7 +13,7 @@ from capsulate.models.backbone import DEFAULT_BACKBONE, Backbone, describe
 from capsulate.models.base import Options, Shape, SoftmaxModel
 from capsulate.models.hub import located
 from capsulate.nn.losses import class_loss, each_class_loss
-from capsulate.options import option
+from capsulate.options.declaration import option
 
 _PENALTY = 3.0  # on half the squared weights, against the summed cross-entropy of features with unit spread
 _SLOWNESS = 0.01  # the probe begins at its optimum, so training should hardly move it

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from capsulate.models.base import MODELS, Model, Options, Shape
 from capsulate.nn import Capsules, class_loss, margin_loss
 from capsulate.ops import length
-from capsulate.options import declare
+from capsulate.options.declaration import declare
 from capsulate.validation import require
 
 RECIPES: dict[str, Mapping[str, Any]] = {}  # the defaults of the registered models

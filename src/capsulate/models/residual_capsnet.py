@@ -8,7 +8,7 @@ from capsulate.models.base import Shape
 from capsulate.models.blocks import preactivated, residual_layers
 from capsulate.models.vector import SingleHeadModel, VectorOptions
 from capsulate.nn.norm import BatchNorm
-from capsulate.options import option
+from capsulate.options.declaration import option
 from capsulate.validation import require
 
 

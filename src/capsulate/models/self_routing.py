@@ -28,13 +28,13 @@ class SelfRoutingOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.trunk == "residual":
-            self.settle(trunk_widths=(16, 32, 64), trunk_depth=6)
-            self.settle(trunk_strides=(1, *[2] * (len(self.trunk_widths) - 1)))
+            self.set_defaults(trunk_widths=(16, 32, 64), trunk_depth=6)
+            self.set_defaults(trunk_strides=(1, *[2] * (len(self.trunk_widths) - 1)))
             if (self.trunk_depth or 0) % 2 or list(self.trunk_widths) != sorted(self.trunk_widths):
                 raise CapsulateError("This residual trunk takes an even trunk_depth, and trunk_widths that never fall.")
         else:
-            self.settle(trunk_widths=(16, 32, 32, 64, 64, 128))
-            self.settle(trunk_strides=tuple(1 + stage % 2 for stage in range(len(self.trunk_widths))))
+            self.set_defaults(trunk_widths=(16, 32, 32, 64, 64, 128))
+            self.set_defaults(trunk_strides=tuple(1 + stage % 2 for stage in range(len(self.trunk_widths))))
             if self.trunk_depth:
                 raise CapsulateError("trunk_depth is an option of the residual trunk only.")
         if len(self.trunk_strides) != len(self.trunk_widths) or not self.types:

@@ -11,12 +11,12 @@ import torch
 from torch import nn
 
 from capsulate.errors import CapsulateError
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.models.base import Reduction, Shape, too_small
 from capsulate.models.blocks import activated, residual_layers
 from capsulate.models.layers import LayerOptions
 from capsulate.nn.norm import BatchNorm
-from capsulate.options import option
+from capsulate.options.declaration import option
 from capsulate.validation import require
 
 Trunk = Literal["stem", "plain", "residual", "backbone"]
@@ -46,12 +46,14 @@ class TrunkOptions(LayerOptions):
         )
         require(residual or self.trunk_depth is None, "trunk_depth is an option of the residual trunk only.")
         stages = len(self.trunk_widths or _WIDTHS[self.trunk])
-        self.settle(
+        self.set_defaults(
             trunk_widths=_WIDTHS[self.trunk],
             trunk_strides=(*_STRIDES[self.trunk], *[1] * stages)[:stages],
             trunk_depth=2 if residual else None,
         )
-        self.settle_windows(1 if self.trunk in ("plain", "residual") else 3)  # those have already halved the grid twice
+        self.set_default_windows(
+            1 if self.trunk in ("plain", "residual") else 3
+        )  # those have already halved the grid twice
         require(len(self.trunk_strides) == stages <= 32, f"trunk_strides takes {stages} values, one per trunk width.")
         require(not residual or stages > 1, "The residual trunk takes at least 2 trunk_widths: a stem and a stage.")
         require((self.trunk_window or 1) % 2, "trunk_window must be odd, so that it has a centre.")
@@ -63,7 +65,7 @@ class TrunkOptions(LayerOptions):
 
 @contextmanager
 def own_backbone(
-    module: nn.Module | Place | None, settings: Mapping[str, Any] | None = None
+    module: nn.Module | PathLike | None, settings: Mapping[str, Any] | None = None
 ) -> Iterator[dict[str, Any]]:
     """Let a user's module be the trunk of the models that the block builds. Yields `settings`, made to ask for it."""
     settings = dict(settings or {})

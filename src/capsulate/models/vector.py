@@ -12,7 +12,7 @@ from capsulate.models.base import Model, Options, Reduction, Shape
 from capsulate.nn import Capsules, Decoder, VectorClassCapsules, VectorPrimaryCapsules, margin_loss
 from capsulate.nn.routing import EMRouting, Routing, VariationalRouting, routing_for
 from capsulate.ops import length
-from capsulate.options import option
+from capsulate.options.declaration import option
 from capsulate.validation import require
 
 RECONSTRUCTION_WEIGHT = 0.0005

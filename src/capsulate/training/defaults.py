@@ -15,7 +15,7 @@ from capsulate.data.splitting import choose_parts
 from capsulate.errors import CapsulateError
 from capsulate.models import ON_A_BACKBONE, hub
 from capsulate.models.backbone import DEFAULT_BACKBONE, describe, suitable_side
-from capsulate.options import names_in
+from capsulate.options.declaration import names_in
 from capsulate.training.presets import OF_A_TRUNK, Settings, compose, read_recipe, takes_backbone
 from capsulate.training.recipe import Recipe
 

@@ -10,18 +10,19 @@ import torch
 
 from capsulate import console
 from capsulate.data import Dataset
-from capsulate.data.options import of_a_run
 from capsulate.data.readers.given import keep_given
 from capsulate.data.readers.sources import require_in_place
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, write_atomically
-from capsulate.options import names_in
+from capsulate.options.data import of_a_run
+from capsulate.options.declaration import names_in
 from capsulate.training.callbacks import Callback
 from capsulate.training.devices import backend_of, routing_backend, thread_count, training_on
+from capsulate.training.distributed import Distributed
 from capsulate.training.feature_file import discard_features
 from capsulate.training.loop import Loop
 from capsulate.training.modes import has_statistics, norms_of
-from capsulate.training.peers import Peers
+from capsulate.training.parsing import read_settings
 from capsulate.training.plan import Plan, make_plan
 from capsulate.training.presets import recipe_text
 from capsulate.training.recipe import Recipe
@@ -34,7 +35,6 @@ from capsulate.training.run import (
     create_run,
     validation_text,
 )
-from capsulate.training.spelling import read_settings
 from capsulate.training.state import Progress, State
 from capsulate.training.trainer import Trainer
 from capsulate.validation import require
@@ -43,7 +43,7 @@ _BACKENDS = {"cpu": "the fused CPU kernel", "triton": "the Triton kernel", "refe
 
 
 def start(
-    plan: Plan, out: Path | None, peers: Peers, shared: Path | None = None, callbacks: Sequence[Callback] = ()
+    plan: Plan, out: Path | None, peers: Distributed, shared: Path | None = None, callbacks: Sequence[Callback] = ()
 ) -> Run:
     """Train in a new folder, on the leader's machine. Runs keep a backbone's features together in `shared`."""
     dataset = plan.dataset
@@ -77,7 +77,7 @@ def start(
 
 def resume(
     folder: Path,
-    peers: Peers,
+    peers: Distributed,
     *,
     device: str | None = None,
     data: str | None = None,
@@ -161,7 +161,7 @@ def _train(folder: Path, trainer: Trainer, state: State, shared: Path | None, ca
     console.notify(f"Writing {folder}" + (f", from step {state.progress.step:,}" if state.progress.step else ""))
     try:
         with training_on(trainer.device), ExitStack() as held:
-            own = folder if trainer.peers.leads else Path(held.enter_context(TemporaryDirectory()))
+            own = folder if trainer.peers.is_main else Path(held.enter_context(TemporaryDirectory()))
             Loop(folder, trainer, state, callbacks).run(shared or own)
             trainer.feed = trainer.images  # Windows keeps a file that is still mapped
             discard_features(own)

@@ -11,19 +11,19 @@ from typing import Any
 import torch
 
 from capsulate import console
-from capsulate.evaluation import Answers
+from capsulate.evaluation import Predictions
 from capsulate.files import write_json
 from capsulate.inference.familiarity import Familiarity
 from capsulate.inference.model_file import MODEL_FILE, Contents, write_model
-from capsulate.inference.scoring import Evidence
+from capsulate.inference.scoring import ModelOutput
 from capsulate.inference.tasks import is_right, stored_task, task_type
-from capsulate.training.answers_file import write_answers
 from capsulate.training.callbacks import Callback, asks_to_stop, to_tensorboard
 from capsulate.training.devices import routing_backend
 from capsulate.training.interrupts import deferred_interrupts
-from capsulate.training.judging import IMAGES_TO_FIT_ON, answers_on, figures_of, fit_familiarity, warn_of_collapse
+from capsulate.training.predictions_file import write_predictions
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
+from capsulate.training.scoring import IMAGES_TO_FIT_ON, answers_on, figures_of, fit_familiarity, warn_of_collapse
 from capsulate.training.state import Epoch, State
 from capsulate.training.trainer import Trainer
 
@@ -42,9 +42,9 @@ class Loop:
         self.recipe, self.dataset, self.peers = trainer.plan.recipe, trainer.plan.dataset, trainer.peers
         self.saved_at, self.saved_epoch = time.monotonic(), self.progress.chosen_epoch
         self.held_out = self.dataset.val or self.dataset.train.at_most(IMAGES_TO_FIT_ON)  # or the next best
-        self.chosen_evidence: Evidence | None = None  # on those, if this process saw the chosen epoch
+        self.chosen_evidence: ModelOutput | None = None  # on those, if this process saw the chosen epoch
         self.familiarity: Familiarity | None = None
-        self.answers: dict[str, Answers] = {}
+        self.answers: dict[str, Predictions] = {}
         self.callbacks = [to_tensorboard(folder)] * self.recipe.tensorboard + list(callbacks)
         self.is_large = trainer.model.parameter_count() > _SLOW_TO_SAVE
 
@@ -102,9 +102,9 @@ class Loop:
                 losses, since = [], time.monotonic()
                 for batch in batches[done : done + min(between_checks, steps - progress.step)]:
                     rate = peak * rate_factor(self.recipe, progress.step, trainer.steps_per_epoch, steps)
-                    losses.append(trainer.learn(batch, progress.step, rate))
+                    losses.append(trainer.train_step(batch, progress.step, rate))
                     progress.step += 1
-                self._book(losses, since)
+                self._log_loss(losses, since)
                 done, steps = done + len(losses), self._planned_steps()
                 advance(len(losses))
         return rate, sum(map(len, batches[:done]))
@@ -112,16 +112,16 @@ class Loop:
     def _title(self, epoch: int) -> str:
         return f"Epoch {epoch}" if self.recipe.minutes else f"Epoch {epoch}/{self.recipe.epochs}"
 
-    def _book(self, losses: list[torch.Tensor], since: float) -> None:
-        self.progress.loss_sum += self.peers.total(torch.stack(losses).sum()).item()
+    def _log_loss(self, losses: list[torch.Tensor], since: float) -> None:
+        self.progress.loss_sum += self.peers.all_reduce(torch.stack(losses).sum()).item()
         # The mean, so that every process plans the same number of steps.
-        self.progress.seconds += self.peers.total(torch.tensor(time.monotonic() - since)).item() / self.peers.size
+        self.progress.seconds += self.peers.all_reduce(torch.tensor(time.monotonic() - since)).item() / self.peers.size
         if not math.isfinite(self.progress.loss_sum):
             raise _Diverged
 
     def _save_if_due(self, interrupt: Event) -> None:
         asked = torch.tensor([interrupt.is_set(), self._is_save_due()], dtype=torch.int32)
-        stop, save = self.peers.total(asked).tolist()
+        stop, save = self.peers.all_reduce(asked).tolist()
         if stop or save:
             self._require_finite()
             self.peers.from_leader(self._save)
@@ -130,7 +130,7 @@ class Loop:
             raise KeyboardInterrupt
 
     def _require_finite(self) -> None:
-        if self.peers.total(torch.tensor(int(not self.trainer.is_finite()))):
+        if self.peers.all_reduce(torch.tensor(int(not self.trainer.is_finite()))):
             raise _Diverged
 
     def _end_epoch(self, rate: float, images: int) -> None:
@@ -184,7 +184,7 @@ class Loop:
         if self.recipe.finetune:  # the features may be those of another epoch's backbone
             trainer.feed, self.chosen_evidence = trainer.images, None
         evidence, task = self.chosen_evidence or trainer.evidence(self.held_out), stored_task(self.progress.task)
-        if not task.several:
+        if not task.multilabel:
             self.familiarity = fit_familiarity(trainer, evidence, temperature)
         warn_of_collapse(held_out := answers_on(self.held_out, dataset.classes, evidence, task, temperature))
         self.answers = {"val": held_out} if dataset.val else {}
@@ -215,7 +215,7 @@ class Loop:
         if self.state.best:
             self._save_model()
         if self.answers:
-            write_answers(self.folder, self.answers)
+            write_predictions(self.folder, self.answers)
         write_history(self.folder, self.progress.history)
         write_json(self.folder / METRICS_FILE, metrics)
         if self.is_large:

@@ -19,10 +19,10 @@ from capsulate.training.budget import require_room_for_step, require_room_for_we
 from capsulate.training.callbacks import require_tensorboard
 from capsulate.training.defaults import epochs_to_see, fit_to_data
 from capsulate.training.devices import backend_of, choose_device, precision_on
-from capsulate.training.peers import process_count
+from capsulate.training.distributed import process_count
+from capsulate.training.parsing import read_settings
 from capsulate.training.presets import compose, read_recipe, require_storable, settings_of
 from capsulate.training.recipe import MOST_EPOCHS, Recipe
-from capsulate.training.spelling import read_settings
 from capsulate.training.transfer import transfer
 from capsulate.validation import require
 

@@ -7,16 +7,16 @@ from typing import Any
 
 import tomli_w
 
-from capsulate.data.options import GIVEN, of_a_run
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.models import ON_A_BACKBONE, model_type, option_names
 from capsulate.models.layers import LayerOptions, RoutingOptions
 from capsulate.models.registry import RECIPES
 from capsulate.nn.routing import routing_for
-from capsulate.options import names_in
+from capsulate.options.data import GIVEN, of_a_run
+from capsulate.options.declaration import names_in
+from capsulate.training.parsing import read_settings
 from capsulate.training.recipe import Recipe
-from capsulate.training.spelling import read_settings
 from capsulate.validation import require, unknown
 
 Settings = dict[str, Any]

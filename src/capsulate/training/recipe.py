@@ -7,7 +7,7 @@ from typing import Any, Literal, Self
 from capsulate.data import Augmentation, DataOptions
 from capsulate.models import Options, model_options
 from capsulate.ops import Backend
-from capsulate.options import Section, names_in, option
+from capsulate.options.declaration import Section, names_in, option
 from capsulate.validation import require
 
 Precision = Literal["float32", "bfloat16", "auto"]

@@ -17,7 +17,7 @@ from capsulate.evaluation import Evaluation
 from capsulate.files import csv_text, locked, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE, RECIPE_FILE
 from capsulate.markup import html_table
-from capsulate.training.answers_file import read_answers
+from capsulate.training.predictions_file import read_predictions
 from capsulate.training.presets import read_recipe
 from capsulate.training.recipe import Recipe
 from capsulate.training.state import Epoch
@@ -64,11 +64,11 @@ class Run:
 
     def evaluation(self, split: Literal["val", "test"] | None = None) -> Evaluation:
         """Of its answers as it ended, on the test split or else on validation. Nothing is scored again."""
-        answers = read_answers(self.path)
+        answers = read_predictions(self.path)
         chosen = answers.get(split) if split else answers.get("test") or answers.get("val")
         if chosen is None:
             raise CapsulateError(f"{self.path} has no {split or 'held-out'} answers. Use `load(run).evaluate(data)`.")
-        return Evaluation._from(chosen)
+        return Evaluation(chosen)
 
     def _repr_html_(self) -> str:
         epochs = ([f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in row] for row in self.history)

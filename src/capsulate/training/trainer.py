@@ -11,14 +11,14 @@ from torch import Tensor, nn
 
 from capsulate.data import Split
 from capsulate.errors import CapsulateError
-from capsulate.inference.scoring import Evidence
+from capsulate.inference.scoring import ModelOutput
 from capsulate.models import Model
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import autocast, choose_device, seed_generators
-from capsulate.training.feeds import FeatureFeed, ImageFeed
+from capsulate.training.distributed import Distributed
+from capsulate.training.loaders import FeatureLoader, ImageLoader
 from capsulate.training.modes import frozen_modules, norms_of
 from capsulate.training.optimizers import Muon, optimizers_for, set_rate
-from capsulate.training.peers import Peers
 from capsulate.training.plan import Plan
 from capsulate.training.state import Progress, State
 from capsulate.validation import require
@@ -41,7 +41,7 @@ class Loss(nn.Module):
 class Trainer:
     """Nothing in a step waits for the device. Build and use it inside `backend_of(plan.recipe)`."""
 
-    def __init__(self, plan: Plan, peers: Peers) -> None:
+    def __init__(self, plan: Plan, peers: Distributed) -> None:
         recipe, train = plan.recipe, plan.dataset.train
         assert recipe.epochs and recipe.batch_size
         self.plan, self.peers, self.device = plan, peers, choose_device(recipe)
@@ -57,8 +57,8 @@ class Trainer:
         self.labels = train.labels.to(self.device)
         # Only a frozen backbone's features are needed on the device, and `prepare` brings those.
         is_frozen = recipe.backbone and not recipe.finetune
-        self.images = ImageFeed(plan, torch.device("cpu") if is_frozen else self.device, peers)
-        self.feed: ImageFeed | FeatureFeed = self.images
+        self.images = ImageLoader(plan, torch.device("cpu") if is_frozen else self.device, peers)
+        self.feed: ImageLoader | FeatureLoader = self.images
         self.generator = torch.Generator(self.device)
         self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
         self.optimizers = optimizers_for(recipe, self.model)
@@ -76,7 +76,7 @@ class Trainer:
         """Indices of training images, in batches that differ by at most one, so that the last is not tiny."""
         generator, train = torch.Generator().manual_seed(self._seed(_ORDER, epoch)), self.plan.dataset.train
         if self.plan.recipe.balance:
-            order = torch.multinomial(train.rarities(), len(train), True, generator=generator)
+            order = torch.multinomial(train.sample_weights(), len(train), True, generator=generator)
         else:
             order = torch.randperm(len(train), generator=generator)
         return order.to(self.device).tensor_split(self.steps_per_epoch)
@@ -84,11 +84,11 @@ class Trainer:
     def prepare(self, progress: Progress, folder: Path) -> None:
         """Run a pretrained backbone over the data, keep its features under `folder`, and solve its probe."""
         if self.plan.recipe.backbone and not (progress.solved and self._tunes(progress)):
-            self.feed = features = FeatureFeed(self.plan, folder, self.peers)
+            self.feed = features = FeatureLoader(self.plan, folder, self.peers)
             if not progress.solved:
                 features.solve_probe()
                 progress.solved = True
-                self.peers.adopt(self.model.get_submodule("probe").parameters())
+                self.peers.broadcast(self.model.get_submodule("probe").parameters())
 
     def _tunes(self, progress: Progress) -> bool:
         """Whether the backbone learns in this epoch. It waits for the head, whose first gradients would harm it."""
@@ -108,22 +108,22 @@ class Trainer:
         self.begin_epoch(progress)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         for batch in {len(batch): batch for batch in self.batches(0)}.values():
-            self._differentiate(batch, 0)
+            self.forward_backward(batch, 0)
         for buffer, before in buffers:
             buffer.copy_(before)
 
-    def learn(self, batch: Tensor, step: int, rate: float) -> Tensor:
+    def train_step(self, batch: Tensor, step: int, rate: float) -> Tensor:
         """One update. Returns the summed loss of this process's share of the batch."""
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.
             norm.momentum = max(momentum, 1 / (step + 1))
-        loss = self._differentiate(batch, step)
+        loss = self.forward_backward(batch, step)
         for optimizer in self.optimizers:
             set_rate(optimizer, rate)
             optimizer.step()
         return loss
 
-    def _differentiate(self, batch: Tensor, step: int) -> Tensor:
+    def forward_backward(self, batch: Tensor, step: int) -> Tensor:
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
         seed_generators(self.device, self._seed(_DROPOUT, step, self.peers.rank))
         images, labels = self.feed.batch(batch, self.generator).contiguous(), self.labels[batch[self.peers.own]]
@@ -135,10 +135,10 @@ class Trainer:
         (loss * (self.peers.size / len(batch))).backward()
         return loss.detach().float()
 
-    def evidence(self, split: Split) -> Evidence:
+    def evidence(self, split: Split) -> ModelOutput:
         """Each image is scored by one process."""
-        self.peers.adopt(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
-        return Evidence(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split)))
+        self.peers.broadcast(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
+        return ModelOutput(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split)))
 
     def is_finite(self) -> bool:
         tensors = [*self.parameters.values(), *self.model.buffers(), *self._moments().values()]

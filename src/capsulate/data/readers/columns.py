@@ -7,9 +7,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from capsulate.data.catalog import split_named
-from capsulate.data.options import Reading, UnfitOptionError
 from capsulate.data.readers.delimited import NoLabelsError
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading, UnfitOptionError
 
 # Where a table has several of these columns, the earliest name wins.
 PATH_NAMES = ("path", "filepath", "filepaths", "imagepath", "imgpath", "filename", "file", "imagename", "image", "img")

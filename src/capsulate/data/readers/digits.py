@@ -93,7 +93,7 @@ def read_multimnist(mnist: Catalog) -> Catalog:
         first, second = pool_on(labels.device).any_of(present.flatten(), generator).unflatten(0, (-1, 2)).unbind(1)
         return _overlaid(first, second, generator)[:, None]
 
-    return Catalog(parts, list(DIGITS), usual=Preprocessing(36, 36, 1), redraw=redraw, has_several=True)
+    return Catalog(parts, list(DIGITS), usual=Preprocessing(36, 36, 1), redraw=redraw, is_multilabel=True)
 
 
 def read_affnist(mnist: Catalog, folder: Path | None) -> Catalog:

@@ -6,12 +6,12 @@ from pathlib import Path
 
 from capsulate import console
 from capsulate.data.catalog import Catalog, Part, SplitName, split_named
-from capsulate.data.options import Reading
 from capsulate.data.paths import files_in, images_under, list_folder
 from capsulate.data.readers.delimited import TABLE_SUFFIXES, NoLabelsError
-from capsulate.data.readers.lookalikes import is_mask_name
+from capsulate.data.readers.masks import is_mask_name
 from capsulate.data.readers.table import read_table, split_in_name
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading
 
 _NO_LABELS = re.compile(r"submission|readme|licen[cs]e|-duplicates\.csv", re.IGNORECASE)
 _CONTAINER = re.compile(

@@ -8,12 +8,12 @@ from pathlib import Path
 from capsulate import console
 from capsulate.data.catalog import Catalog, Part, SplitName, class_name, split_named
 from capsulate.data.dataset import Skipped
-from capsulate.data.options import Reading
 from capsulate.data.paths import images_under, list_folder, natural_key
 from capsulate.data.readers.folder_tables import names_classes, read_folder_tables, tables_in
-from capsulate.data.readers.lookalikes import true_classes, without_masks
+from capsulate.data.readers.masks import true_classes, without_masks
 from capsulate.data.readers.table import split_in_name
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading
 
 _LAYOUT = "Put the images of each class in a folder named after it, or give a CSV file of paths and labels."
 _MOST_LOOSE_IMAGES_NAMED = 10

@@ -16,14 +16,14 @@ from PIL import Image
 from capsulate import console
 from capsulate.data.cache import cache_folder
 from capsulate.data.catalog import SplitName, classes_of, split_named
-from capsulate.data.options import GIVEN
 from capsulate.data.pixels import UnreadableImageError, as_array, channels_last, opened
 from capsulate.errors import CapsulateError
-from capsulate.files import Place, csv_text
+from capsulate.files import PathLike, csv_text
+from capsulate.options.data import GIVEN
 from capsulate.validation import require
 
 Pairs: TypeAlias = Sequence[Any] | torch.utils.data.Dataset[Any]
-Data: TypeAlias = Place | Pairs | Mapping[str, Pairs]
+Data: TypeAlias = PathLike | Pairs | Mapping[str, Pairs]
 
 _KINDS = (
     "Give (images, labels), a map-style torch Dataset of such pairs, or a mapping from train, val and test to either."

@@ -6,8 +6,8 @@ from dataclasses import replace
 
 from capsulate import console
 from capsulate.data.catalog import Catalog, Label, classes_in, classes_of
-from capsulate.data.options import Reading
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading
 
 _SEPARATORS = "|;,+"
 _AROUND = " []()'\""
@@ -16,7 +16,7 @@ _AROUND = " []()'\""
 def with_settled_labels(catalog: Catalog, reading: Reading, to_train: bool) -> Catalog:
     """Every label is a tuple under `multi_label`, and otherwise a name. To score, a model's own classes decide."""
     counts = Counter(label for part in catalog.parts.values() for label in part.labels)
-    if reading.multi_label or catalog.has_several:
+    if reading.multi_label or catalog.is_multilabel:
         names = classes_of(counts) if not all(isinstance(label, tuple) for label in counts) else []
         separator = next((each for each in _SEPARATORS if any(each in name for name in names)), None)
         if separator is None and any(isinstance(label, tuple) for label in counts):

@@ -10,7 +10,7 @@ from pathlib import Path
 
 from capsulate.data.catalog import SplitName, split_named
 from capsulate.data.paths import images_under, is_image_name, list_folder
-from capsulate.data.readers.lookalikes import is_mask_name
+from capsulate.data.readers.masks import is_mask_name
 from capsulate.errors import CapsulateError
 
 _OF_IMAGES = re.compile("ima?g|photo|pic|jpe?g|png", re.IGNORECASE)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 from capsulate import console
 from capsulate.data.catalog import Catalog
-from capsulate.data.options import Reading, UnfitOptionError
 from capsulate.data.paths import files_in, images_under
 from capsulate.data.readers.arrays import read_arrays
 from capsulate.data.readers.delimited import TABLE_SUFFIXES
@@ -16,6 +15,7 @@ from capsulate.data.readers.named import NAMED, read_named, true_name
 from capsulate.data.readers.published import with_conventions
 from capsulate.data.readers.table import read_table
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading, UnfitOptionError
 
 _ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"
 # A program that is older than these names means its own folder by them.

@@ -12,13 +12,13 @@ from numpy.typing import NDArray
 from capsulate import console
 from capsulate.data.catalog import Catalog, Label, Part, SplitName, class_name, classes_in, classes_of, split_named
 from capsulate.data.dataset import Skipped
-from capsulate.data.options import Reading
 from capsulate.data.paths import is_image_name, natural_key
 from capsulate.data.readers import table_pixels
 from capsulate.data.readers.columns import LABEL_NAMES, PATH_NAMES, Cells, Columns, key_of
 from capsulate.data.readers.delimited import NoLabelsError, Sheet, open_sheet
 from capsulate.data.readers.lookup import Lookup
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Reading
 
 _MISSING = re.compile(r"|(?i:#?n/a)|NaN|NULL|#[A-Z/0]+[!?]")
 _COMPUTED_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0+|(\.[0-9]+)?[eE]\+[0-9]{2})")

@@ -2,13 +2,13 @@
 
 from pathlib import Path
 
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.export.checking import Exported
 from capsulate.validation import require
 
 
-def export(classifier: Classifier, path: Path, *, int8: bool, data: Place | None, reject: bool) -> Exported:
+def export(classifier: Classifier, path: Path, *, int8: bool, data: PathLike | None, reject: bool) -> Exported:
     """Its name says whether as ONNX or as C."""
     suffix = path.suffix.lower()
     require(suffix in (".onnx", ".c"), f"An export's name ends in .onnx or .c, and {path} does not.")

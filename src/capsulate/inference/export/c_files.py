@@ -4,12 +4,12 @@ import math
 from pathlib import Path
 
 from capsulate.errors import CapsulateError
-from capsulate.files import Place, write_atomically
+from capsulate.files import PathLike, write_atomically
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.export.calibration import Examples, examples_for
 from capsulate.inference.export.checking import Exported, Network, blotches
 from capsulate.inference.scoring import infer_logits
-from capsulate.inference.tasks import SeveralLabels, is_right
+from capsulate.inference.tasks import Multilabel, is_right
 from capsulate.lowered import lower, why_not_lowered
 from capsulate.lowered.c_check import find_compiler, run_c
 from capsulate.lowered.c_source import BANNER, CSource, prefix_for, write_c
@@ -31,11 +31,11 @@ def c_source_of(classifier: Classifier, prefix: str, examples: Examples | None =
     familiarity = classifier._familiarity if reject else None
     steps = preprocessing.steps()[:-1]
     task = classifier._task
-    several = (task.offset, task.thresholds) if isinstance(task, SeveralLabels) else None
+    several = (task.offset, task.thresholds) if isinstance(task, Multilabel) else None
     return write_c(program, prefix, classifier.classes, classifier.temperature, steps, levels, familiarity, several)
 
 
-def export_c(classifier: Classifier, path: Path, int8: bool, data: Place | None, reject: bool) -> Exported:
+def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | None, reject: bool) -> Exported:
     if obstacle := why_not_lowered(classifier._model):
         raise CapsulateError(
             f"C export does not cover {obstacle}. Train with --recipe tiny, or any matrix, cnn, capsnet or "

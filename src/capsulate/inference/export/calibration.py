@@ -10,12 +10,12 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.data import Split, decode_images, find_images, load_dataset
-from capsulate.data.options import DataOptions, of_a_run
 from capsulate.data.paths import list_folder
 from capsulate.data.readers.sources import require_in_place
-from capsulate.files import Place
+from capsulate.files import PathLike
 from capsulate.inference.classifier import Classifier
 from capsulate.inference.model_file import MODEL_FILE, RECIPE_FILE
+from capsulate.options.data import DataOptions, of_a_run
 from capsulate.validation import require
 
 _CALIBRATED, _SCORED = 1024, 10_000
@@ -27,7 +27,7 @@ class Examples(NamedTuple):
     title: str  # of `labelled`
 
 
-def examples_for(classifier: Classifier, data: Place | None) -> Examples:
+def examples_for(classifier: Classifier, data: PathLike | None) -> Examples:
     """Of `data`, which may be a folder of images without labels, or else of the model's own run."""
     preprocessing = classifier.preprocessing
     if data is None:
@@ -38,7 +38,7 @@ def examples_for(classifier: Classifier, data: Place | None) -> Examples:
         require(len(images), f"{data} holds no readable image to calibrate on.")
         return Examples(images, None, "")
     else:
-        options = DataOptions(data=str(data), limit=_CALIBRATED, multi_label=classifier._task.several)
+        options = DataOptions(data=str(data), limit=_CALIBRATED, multi_label=classifier._task.multilabel)
     dataset = load_dataset(options.data, replace(options, **preprocessing.as_options()))
     require(dataset.preprocessing == preprocessing, f"{options.data} has other channels than the model.")
     scored, images = (dataset.val or dataset.train).at_most(_SCORED), dataset.train.at_most(_CALIBRATED).images

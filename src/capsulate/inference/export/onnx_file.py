@@ -27,7 +27,7 @@ class _Exported(nn.Module):
 
     def forward(self, images: Tensor) -> tuple[Tensor, ...]:
         outputs: tuple[Tensor, ...] = self.network(images)
-        if self.network.task.several:
+        if self.network.task.multilabel:
             return *outputs, self.network.task.decide(outputs[1])
         if len(outputs) == 2:
             return outputs
@@ -61,7 +61,10 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
 
 def _convert(network: Network, metadata: dict[str, str]) -> bytes:
     logger = logging.getLogger("torch.onnx")
-    level, more = logger.level, ["familiarity", "label"] if network.familiarity else ["labels"] * network.task.several
+    level, more = (
+        logger.level,
+        ["familiarity", "label"] if network.familiarity else ["labels"] * network.task.multilabel,
+    )
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     try:
         with use_backend("reference"), warnings.catch_warnings(action="ignore"), torch.no_grad():

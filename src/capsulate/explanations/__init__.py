@@ -1,0 +1,1 @@
+"""What a trained model looks at, how it routes, and how it bears a change of viewpoint."""

@@ -1,0 +1,1 @@
+"""Every built-in option, in plain dataclasses. Nothing here imports torch, so `--help` is quick."""

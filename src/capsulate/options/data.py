@@ -1,0 +1,89 @@
+"""A user's choices about how data is read and split."""
+
+from dataclasses import dataclass, fields
+from math import inf
+from pathlib import Path
+from typing import Any, Literal
+
+from capsulate.errors import CapsulateError
+from capsulate.options.declaration import Settings, option
+from capsulate.options.rules import PRESENT_FORMAT, RULES_OF_FORMAT, ReadingRules
+from capsulate.validation import require
+
+Fit = Literal["stretch", "crop"]
+
+GIVEN = "given-data"  # the folder of a run or a sweep that holds data which came from memory
+_STORED_BY_EVERY_RUN = {"margin", "val_fraction", "seed", "balance", "decay_steps", "plateau", "backend", "compile"}
+
+
+@dataclass(frozen=True)
+class Reading(Settings):
+    """How a source names its images and labels. A model remembers this of its own data."""
+
+    path_column: str | None = option("Data", "The table's column of files, ids or pixels")
+    label_column: str | None = option("Data", "Its column of labels, or its one-hot columns as a,b,c")
+    split_column: str | None = option("Data", "Its column that says train, val or test")
+    group: str | None = option("Data", "A CSV column or a regular expression whose groups the split keeps whole")
+    multi_label: bool = option("Data", "An image may have several labels", False)
+    as_is: bool = option("Data", "Do not look for masks, nested folders or joined labels, nor split by copies", False)
+
+    read_as_format: int = option(
+        "Data",
+        "Read data by the rules of this format of run, as an older run's recipe does",
+        PRESENT_FORMAT,
+        within=(2, PRESENT_FORMAT),
+    )
+
+    @property
+    def rules(self) -> ReadingRules:
+        return RULES_OF_FORMAT[self.read_as_format]
+
+    def reading(self) -> dict[str, Any]:
+        """Those of these options that are set."""
+        names = [field.name for field in fields(Reading) if field.name != "read_as_format"]
+        return {name: getattr(self, name) for name in names if getattr(self, name)}
+
+    @property
+    def named_columns(self) -> list[str]:
+        return [name for name in self.reading() if name.endswith("_column")]
+
+
+class UnfitOptionError(CapsulateError):
+    """An option of `Reading` names something that this source lacks."""
+
+    def __init__(self, message: str, option: str = "") -> None:
+        super().__init__(message)
+        self.option = option
+
+
+@dataclass(frozen=True)
+class DataOptions(Reading):
+    """Where `size` or `fit` is None, or `color` is "auto", the data decides."""
+
+    data: str = option("Data", "A dataset's name, a folder, a CSV file or an .npz file", "sample")
+    size: tuple[int, int] | None = option(
+        "Data", "The network's input, as 40 or HEIGHTxWIDTH; default from the data", within=(1, inf)
+    )
+    color: Literal["auto", "grey", "rgb"] = option("Data", "auto, grey or rgb", "auto")
+    fit: Fit | None = option("Data", "stretch to the input's shape, or crop the centre")
+    margin: int = option("Data", "Pixels held round the input, for random crops", 0, within=(0, inf))
+    val_fraction: float = option("Data", "The share of training images that validates; default 0.1", 0.1, fraction=True)
+    limit: int | None = option("Data", "The most training images", within=(1, inf))
+    per_class: int | None = option("Data", "The most training images of a class", within=(1, inf))
+    drop_duplicates: bool = option("Data", "Leave copies of other images out of training", False)
+    folds: int | None = option("Data", "For sweep: cross-validate on so many folds", within=(2, 100))
+    fold: int | None = option("Data", "With folds: the one to test on, from 1", within=(1, 100))
+    seed: int = option("Data", "Of the split, the weights and the batches; default 0", 0, within=(0, 2**32))
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        require((self.fold or 0) <= (self.folds or 0), f"fold {self.fold} needs at least as many folds.")
+
+
+def of_a_run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
+    """Settings that may be the stored ones of a run in `folder`, as they have to be read today."""
+    if settings.get("data") == GIVEN:
+        kept = (each / GIVEN for each in (folder.absolute(), folder.absolute().parent))  # a sweep's runs share theirs
+        settings = settings | {"data": str(next((each for each in kept if each.is_dir()), GIVEN))}
+    # A run stores every key, and one of format 1 has no `as_is`.
+    return {"as_is": True} | settings if settings.keys() >= _STORED_BY_EVERY_RUN else settings

@@ -1,1 +1,0 @@
-"""Sweeps, diagnostics, reports and benchmarks."""
