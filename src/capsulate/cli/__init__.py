@@ -36,11 +36,12 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
-        words = _with_values_attached(sys.argv[1:] if arguments is None else arguments)
-        status = _app()(words, exit_on_error=False, print_error=False)
+        status = _app()(sys.argv[1:] if arguments is None else list(arguments), exit_on_error=False, print_error=False)
         sys.stdout.flush()
-    except (CapsulateError, CycloptsError) as error:
-        status = _complain(f"{error}{' See --help.' * isinstance(error, CycloptsError)}")
+    except CapsulateError as error:
+        status = _complain(str(error))
+    except CycloptsError as error:
+        status = _complain(f"{error} See --help.")
     except KeyboardInterrupt:
         status = _INTERRUPTED
     except OSError as error:
@@ -56,14 +57,3 @@ def main(arguments: Sequence[str] | None = None) -> NoReturn:
 def _complain(message: str) -> int:
     print(*map(printable, f"error: {message}".split("\n")), sep="\n", file=sys.stderr)
     return _MISTAKE
-
-
-def _with_values_attached(words: Sequence[str]) -> list[str]:
-    """`--spare-class` is a switch that also takes true or false as its next word."""
-    joined: list[str] = []
-    for word in words:
-        if joined[-1:] == ["--spare-class"] and word.lower() in ("true", "false"):
-            joined[-1] += f"={word}"
-        else:
-            joined.append(word)
-    return joined

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 import capsulate
 from capsulate import console
-from capsulate.cli.flags import ReadingFlags, given
+from capsulate.cli.flags import ReadingFlags, typed
 from capsulate.cli.inference import Others
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import write_atomically
@@ -61,14 +61,14 @@ def evaluate(
     require(not (robustness and others), "--robustness looks at one model. Leave out --with.")
     require(not (out and out.is_file()), f"{out} is a file. Give a folder as --out.")
     predictor, rival = capsulate.load(model, *others or (), combine=combine), against and capsulate.load(against)
-    evaluation, comparison, changes = predictor.evaluate(data, split, **given(flags)), None, None
+    evaluation, comparison, changes = predictor.evaluate(data, split, **typed(flags)), None, None
     parts = evaluation.by(by) if by else {}
     with console.silenced():  # the same warnings again
         if rival:
             rival._remembered = predictor._remembered  # so that both read the same images
-            theirs = rival.evaluate(data, split, **given(flags))
+            theirs = rival.evaluate(data, split, **typed(flags))
             comparison = evaluation.against(theirs, (str(model), str(against)))
-        images = predictor._load(data, predictor._preprocessings[0], split, given(flags)) if robustness else None
+        images = predictor._load(data, predictor._preprocessings[0], split, typed(flags)) if robustness else None
     if images:
         changes = capsulate.robustness(capsulate.load(model), images)
     if out:

@@ -8,7 +8,7 @@ from typing import Annotated
 from cyclopts import Parameter
 
 import capsulate
-from capsulate.cli.flags import ArchitectureFlags, DataFlags, Whole, Words, given
+from capsulate.cli.flags import ArchitectureFlags, DataFlags, Integer, StringList, typed
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import csv_text, write_atomically
 from capsulate.validation import require
@@ -30,7 +30,7 @@ def data(
     from capsulate.training.plan import choose_recipe, dataset_of
 
     require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
-    dataset = dataset_of(choose_recipe(recipe, {"data": data, **given(flags)}, fetch=False)[0])
+    dataset = dataset_of(choose_recipe(recipe, {"data": data, **typed(flags)}, fetch=False)[0])
     summary = summarize(dataset)
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     say(f"{dataset.source}: {len(dataset.classes)} classes, input {shape}")
@@ -85,15 +85,15 @@ def models() -> None:
 
 def benchmark(
     *,
-    model: Words = None,
+    model: StringList = None,
     trained: Annotated[Path | None, Parameter("--from")] = None,
-    batch_size: Whole | None = None,
+    batch_size: Integer | None = None,
     size: str | None = None,
     color: str = "auto",
-    classes: Whole = 10,
+    classes: Integer = 10,
     predict: bool = False,
     device: str = "auto",
-    repeats: Whole | None = None,
+    repeats: Integer | None = None,
     compile: Annotated[bool | None, Parameter(negative="--no-compile")] = None,
     json: bool = False,
     flags: ArchitectureFlags = None,
@@ -118,13 +118,13 @@ def benchmark(
     from capsulate.training.presets import by_layer
 
     if trained:
-        unshaped = not (model or size or given(flags) or compile) and (color, classes) == ("auto", 10)
+        unshaped = not (model or size or typed(flags) or compile) and (color, classes) == ("auto", 10)
         require(unshaped, "--from times a model as it is. It takes only --batch-size, --device, --repeats and --json.")
         repeats = 20 if repeats is None else repeats
         result = benchmark_trained(capsulate.load(trained), batch=batch_size, device=device, repeats=repeats)
     else:
-        names = model or (["matrix"] if given(flags) else MODELS)
-        settings = read_settings({"size": size, "color": color, **given(flags)})
+        names = model or (["matrix"] if typed(flags) else MODELS)
+        settings = read_settings({"size": size, "color": color, **typed(flags)})
         result = measure(
             names,
             batch=batch_size,

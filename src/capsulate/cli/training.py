@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import capsulate
-from capsulate.cli.flags import SweepFlags, TrainFlags, Whole, Words, given
+from capsulate.cli.flags import SweepFlags, TrainFlags, Integer, StringList, typed
 from capsulate.cli.output import say, say_table
 
 if TYPE_CHECKING:
@@ -28,7 +28,7 @@ def train(
         out: A new folder for the run. Default: the next one in runs/
         no_report: Do not write report.html
     """
-    _summarize(capsulate.train(data, recipe=recipe, out=out, report=not no_report, **given(flags)))
+    _summarize(capsulate.train(data, recipe=recipe, out=out, report=not no_report, **typed(flags)))
 
 
 def resume(run: Path, /, *, data: str | None = None, device: str | None = None, no_report: bool = False) -> None:
@@ -48,12 +48,12 @@ def sweep(
     /,
     *,
     out: Path,
-    iterations: Words = None,
-    max_iterations: Whole | None = None,
-    variants: Words = None,
-    seeds: Whole | None = None,
+    iterations: StringList = None,
+    max_iterations: Integer | None = None,
+    variants: StringList = None,
+    seeds: Integer | None = None,
     threshold: float | None = None,
-    jobs: Whole = 1,
+    jobs: Integer = 1,
     no_controls: bool = False,
     recipe: str | None = None,
     no_report: bool = False,
@@ -86,7 +86,7 @@ def sweep(
         controls=not no_controls,
         recipe=recipe,
         report=not no_report,
-        **given(flags),
+        **typed(flags),
     ).table
     over = "folds" if table.has_folds else "seeds"
     say(f"Threshold: {table.threshold:.1%} validation accuracy. Mean ± standard deviation over {over}.")

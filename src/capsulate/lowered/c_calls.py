@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.lowered import quantizing
+from capsulate.tasks import Calibration
 from capsulate.lowered.operations import (
     Affine,
     Buffer,
@@ -54,16 +55,22 @@ class Calls:
         rows, scales = quantizing.by_rows(weight) if self.levels else (weight, weight.new_ones(len(weight)))
         return f"{self.constant('weights', rows)}, {self.constant('scales', scales)}"
 
-    def answer_several(self, offset: float, temperature: float) -> Call:
+    def answer(self, calibration: Calibration) -> Call:
+        """Return the last call, which reads the tensors `logits` and, to reject by, `features`."""
+        endings = {"multiclass": self._answer_multiclass, "multilabel": self._answer_multilabel}
+        return endings[calibration.task.name](calibration)
+
+    def _answer_multilabel(self, calibration: Calibration) -> Call:
+        temperature, offset, _ = calibration.curve
         line = f"return answer_several(&logits, {offset:.8e}f, {temperature:.8e}f, probabilities);"
         return Call(files=["answer_several.c"], lines=[line])
 
-    def answer(self, temperature: float, familiarity: tuple[Tensor, Tensor] | None) -> Call:
-        """From the tensors `logits` and, to reject by, `features`."""
-        lines = [f"const int best = answer(&logits, {temperature:.8e}f, probabilities);"]
+    def _answer_multiclass(self, calibration: Calibration) -> Call:
+        lines = [f"const int best = answer(&logits, {calibration.curve.temperature:.8e}f, probabilities);"]
+        familiarity = calibration.familiarity
         if not familiarity:
             return Call(["answer.c"], [*lines, "return best;"])
-        means, gains = familiarity[0], familiarity[1].sqrt()
+        means, gains = familiarity.means, familiarity.precisions.sqrt()
         centre = means.mean(0)
         pairs = self.constant("of_features", torch.stack([gains, -gains * centre], 1))
         lines += [

@@ -13,6 +13,7 @@ from capsulate.lowered.c_calls import Call, Calls
 from capsulate.lowered.operations import Buffer, Program
 from capsulate.lowered.quantizing import PIXELS, Levels
 from capsulate.lowered.workspace import Need, plan_workspace
+from capsulate.tasks import Calibration
 from capsulate.validation import require
 
 BANNER = "/* An image classifier, exported by Capsulate."
@@ -42,19 +43,16 @@ def write_c(
     program: Program,
     prefix: str,
     classes: Sequence[str],
-    temperature: float,
+    calibration: Calibration,
     steps: Sequence[str],
     levels: Mapping[Buffer, Levels],
-    familiarity: tuple[Tensor, Tensor] | None,
-    several: tuple[float, Sequence[float]] | None = None,
 ) -> CSource:
     """Every name that it shows to a linker begins with `prefix`.
 
     Args:
+        calibration: How logits become the answer. If it has a familiarity, the C rejects unfamiliar images.
         steps: How to prepare an image, for the header.
         levels: Of the buffers that hold bytes. With any, the weights are int8.
-        familiarity: The classes' mean features and their precisions, to reject by.
-        several: Where an image may have several labels, the logit of an even chance, and each class's threshold.
     """
     writer = Calls(levels and {**levels, program.image: PIXELS})
     calls = [writer.of(operation) for operation in program.operations]
@@ -74,8 +72,10 @@ def write_c(
         lines += [declared(f"out{index}", buffer) for index, buffer in enumerate(operation.outputs)]
         lines += [f"void *const scratch = memory + {offsets[step]};"] if call.scratch else []
         body += ["{", *(f"    {line}" for line in lines + call.lines), "}"]
-    ending = writer.answer_several(several[0], temperature) if several else writer.answer(temperature, familiarity)
-    body += [declared("logits", program.logits), *[declared("features", program.features)] * bool(familiarity)]
+    ending, rejects = writer.answer(calibration), calibration.familiarity is not None
+    body.append(declared("logits", program.logits))
+    if rejects:
+        body.append(declared("features", program.features))
     body += ending.lines
     files = ["tensor.c", *(file for call in (*calls, ending) for file in call.files)]
 
@@ -87,8 +87,8 @@ def write_c(
         "prefix": prefix,
         "sizes": sizes,
         "steps": steps,
-        "rejects": bool(familiarity),
-        "thresholds": [f"{each:.8e}f" for each in several[1]] if several else [],
+        "rejects": rejects,
+        "thresholds": [f"{threshold:.8e}f" for threshold in calibration.curve.thresholds],
         "definitions": list(dict.fromkeys(writer.definitions)),
         "sources": [(C_FILES / name).read_text(encoding="utf-8") for name in dict.fromkeys(files)],
         "arrays": ["\n".join(_array(*constant)) for constant in writer.constants.items()],

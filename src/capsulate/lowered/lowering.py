@@ -19,7 +19,7 @@ from capsulate.lowered.operations import (
     VectorRouting,
 )
 from capsulate.models import Model
-from capsulate.models.blocks import Skip
+from capsulate.models.blocks import ConvTrunk, Skip
 from capsulate.models.capsnet import CapsNet
 from capsulate.models.cnn import ConvolutionalNetwork
 from capsulate.models.matrix import MatrixCapsuleNetwork
@@ -30,17 +30,16 @@ from capsulate.nn.matrix import RoutedCapsules
 from capsulate.nn.norm import BatchNorm
 
 _MODELS = MatrixCapsuleNetwork, ConvolutionalNetwork, ResidualCapsNet, CapsNet
-_LAYERS = nn.Sequential, Skip, nn.Conv2d, BatchNorm, nn.ReLU
+_LAYERS = ConvTrunk, nn.Sequential, Skip, nn.Conv2d, BatchNorm, nn.ReLU
 
 
 def why_not_lowered(model: Model) -> str:
-    """What it has that no operation covers, or nothing."""
-    options = model.options.given()
-    if "backbone" in options or options.get("trunk") == "backbone":
-        return "a backbone"
+    """Return what the model has that no operation covers, or an empty string."""
+    options = model.options.to_dict()
     if type(model) not in _MODELS:
         return f"the {model.name} model"
-    if not all(type(layer) in _LAYERS for layer in model.get_submodule("trunk").modules()):
+    trunk = model.get_submodule("trunk")
+    if type(trunk) is not ConvTrunk or not all(type(layer) in _LAYERS for layer in trunk.modules()):
         return "a trunk of your own"
     layers = [layer for layer in model.modules() if isinstance(layer, RoutedCapsules)]
     if any(layer.padding for layer in layers):
@@ -51,7 +50,7 @@ def why_not_lowered(model: Model) -> str:
 
 
 def lower(model: Model) -> Program:
-    """As it computes in evaluation mode."""
+    """Return the operations that the model computes in evaluation mode."""
     assert not why_not_lowered(model)
     builder = _Builder(model)
     builder.add(model.get_submodule("trunk"))
@@ -95,8 +94,8 @@ class _Builder:
             start = self.top
             if isinstance(layer, Skip):
                 self.skipped.add(start)
-            for each in layer:
-                self.add(each)
+            for inner in layer:
+                self.add(inner)
             if isinstance(layer, Skip):
                 self.affine(_scaling(None, start.channels), start)
         elif isinstance(layer, nn.Conv2d):

@@ -15,9 +15,8 @@ from torch.nn import functional as F
 from capsulate.errors import CapsulateError
 from capsulate.models import hub
 from capsulate.models.base import Shape
+from capsulate.options.matrix import DEFAULT_BACKBONE
 from capsulate.validation import require
-
-DEFAULT_BACKBONE = "facebook/dinov2-small"
 
 _IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _USUAL_STRIDE = 32
@@ -29,8 +28,8 @@ _UNWANTED = "id2label", "label2id", "implementation", "quantization", "transform
 
 
 def describe(name: str) -> dict[str, Any]:
-    """All but the weights: the `network`'s configuration, each channel's `mean` and `spread`, and its own `side`."""
-    config = hub.read_json(name, "config.json")
+    """Return all but the weights: the `network`'s configuration, each channel's `mean` and `spread`, and its `side`."""
+    config, processor = hub.read_configuration(name)
     if config is None:
         raise CapsulateError(f"The backbone {name} has no config.json. Give a folder that save_pretrained wrote.")
     require(
@@ -38,9 +37,8 @@ def describe(name: str) -> dict[str, Any]:
         f"The backbone {name} needs code of its own, which Capsulate never runs. Choose one that transformers has.",
     )
     network = _configuration(name, config.get("vision_config") or config)[1]
-    processor = hub.read_json(name, "preprocessor_config.json") or {}
     rules: dict[str, Any] = _IMAGENET | {"size": getattr(network, "image_size", 224)}
-    rules |= {key: value for key, value in processor.items() if value is not None}
+    rules |= {key: value for key, value in (processor or {}).items() if value is not None}
     try:
         size = rules["crop_size" if rules.get("do_center_crop", True) and "crop_size" in rules else "size"]
         sides = size.values() if isinstance(size, dict) else size if isinstance(size, list | tuple) else [size]
@@ -58,7 +56,7 @@ def describe(name: str) -> dict[str, Any]:
 
 
 def suitable_side(description: Mapping[str, Any], side: float) -> int:
-    """For images of this side: whole patches, from half of the backbone's own side to all of it."""
+    """Return the input's side for images of this side: whole patches, from half of the backbone's own to all."""
     patch, own = _patch(description["network"]), description["side"]
     return int(min(max(round(side / patch), math.ceil(own / 2 / patch)) * patch, own))
 
@@ -119,7 +117,7 @@ class Backbone(nn.Module):
         return torch.cat(parts, -1)
 
     def _outputs(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
-        """For each of the two layers, [N, width] and [N, width, rows, columns]."""
+        """Return, for each of the two layers, its token [N, width] and its grid [N, width, rows, columns]."""
         pixels = ((images.flip(1) if self.bgr else images).expand(-1, self.channels, -1, -1) - self.mean) / self.spread
         outputs = self.network(pixel_values=pixels, return_dict=True, output_hidden_states=True, **self.calling)
         inner = outputs.hidden_states[round(_INNER_DEPTH * (len(outputs.hidden_states) - 1))]
@@ -141,16 +139,18 @@ class Backbone(nn.Module):
     def _to_published_names(self, weights: dict[str, Tensor], prefix: str, _: object) -> None:
         from transformers.core_model_loading import revert_weight_conversion
 
-        published = revert_weight_conversion(self.network, _taken(weights, prefix := f"{prefix}network."))
+        prefix = f"{prefix}network."
+        published = revert_weight_conversion(self.network, _taken(weights, prefix))
         weights.update({prefix + key: value for key, value in published.items()})
 
     def _from_published_names(self, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
-        given = _taken(weights, prefix := f"{prefix}network.")
+        prefix = f"{prefix}network."
+        published = _taken(weights, prefix)
         with _quietly(), torch.random.fork_rng(devices=[]):
             loaded, faults = self.kind.from_pretrained(
                 None,
                 config=self.network.config,
-                state_dict=given,
+                state_dict=published,
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
@@ -162,7 +162,7 @@ class Backbone(nn.Module):
 
 
 def _configuration(name: str, values: Mapping[str, Any]) -> tuple[Any, Any]:
-    """The network's class, and its configuration. `values` may come from a stranger's file."""
+    """Return the network's class and its configuration. `values` may come from a stranger's file."""
     from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
     kind, values = str(values.get("model_type")), _wanted(values)
@@ -206,7 +206,7 @@ def _taken(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """It would draw a bar, and list the classifier's weights that a backbone leaves out."""
+    """Keep `transformers` from drawing a bar, and from listing the classifier's weights that a backbone leaves out."""
     from transformers.utils import logging
 
     level, hook = logging.get_verbosity(), logging.set_tqdm_hook(lambda _, items, __: logging.EmptyTqdm(*items))

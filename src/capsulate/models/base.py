@@ -1,53 +1,58 @@
-"""The face that every model has."""
+"""The methods that every model has, so that no caller needs to ask for its class."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
-from dataclasses import asdict, dataclass
-from typing import Any, ClassVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from types import MappingProxyType
+from typing import Any, ClassVar, NamedTuple, Self
 
 from torch import Tensor, nn
 
 from capsulate.errors import CapsulateError
 from capsulate.models.blocks import in_fastest_layout
-from capsulate.models.standardize import Standardization, Standardize
+from capsulate.models.standardize import Standardize
 from capsulate.nn import Capsules
-from capsulate.options.declaration import Settings, option
+from capsulate.options.architecture import Options
+from capsulate.tasks import Task, task_of
+from capsulate.validation import require
 
 Shape = tuple[int, int, int]
-Reduction = tuple[int, int]  # a convolution's window less its padding, and its stride
 
-MODELS: dict[str, type["Model"]] = {}  # a subclass that has a name enters itself
+_TRIAL_SIDE = 64
+
+
+class ModelOutput(NamedTuple):
+    """What one forward pass gives."""
+
+    logits: Tensor
+    """[N, classes]. Their softmax, at a fitted temperature, gives probabilities."""
+    embeddings: Tensor
+    """[N, width], by which an unfamiliar image is told."""
+    extras: Mapping[str, Tensor] = MappingProxyType({})
+    """What else the model's loss reads, by name."""
 
 
 @dataclass(frozen=True)
-class Options(Settings):
-    """An architecture's options. Once built, none is left to a preset, so they can be stored."""
+class Targets:
+    """All that a loss compares a forward pass with."""
 
-    standardize: Standardization = option("Architecture", "By each image, by the dataset, or none", "none")
+    labels: Tensor
+    task: Task
+    epoch: int | Tensor = 0
+    images: Tensor | None = field(default=None, repr=False)
+    """What a decoder should draw. It is None where the features came from a cache."""
 
-    def reductions(self) -> Iterable[Reduction]:
-        """For each layer that shrinks the grid, in order: its window less twice its padding, and its stride."""
-        return []
+    def cross_entropy(self, logits: Tensor, smoothing: float = 0.0) -> Tensor:
+        """Return the task's mean cross-entropy for logits [N, classes]."""
+        return self.task.cross_entropy(logits, self.labels, smoothing).mean()
 
-    def smallest_side(self) -> int:
-        side = 1
-        for window, stride in reversed(list(self.reductions())):
-            side = max(1, (side - 1) * stride + window)
-        return side
 
-    def capsule_sizes(self) -> dict[str, int]:
-        """Those on which it depends whether a kernel covers the model."""
-        return {}
+class CachedExamples(NamedTuple):
+    """A random sample of N training images, as the features of a frozen trunk."""
 
-    def given(self) -> dict[str, Any]:
-        """Without those that have no meaning for this architecture."""
-        return {name: value for name, value in asdict(self).items() if value not in (None, ())}
-
-    def set_defaults(self, **defaults: object) -> None:
-        """For `__post_init__`: fill the fields that were left empty."""
-        for name, value in defaults.items():
-            if getattr(self, name) in (None, ()):
-                object.__setattr__(self, name, value)
+    batches: Iterable[Tensor]
+    labels: Tensor
+    weights: Tensor  # [N]: how many of the training images each stands for
 
 
 def too_small(input_shape: tuple[int, ...], side: int) -> CapsulateError:
@@ -58,16 +63,16 @@ def too_small(input_shape: tuple[int, ...], side: int) -> CapsulateError:
 
 
 class Model(nn.Module, ABC):
-    """Images [N, channels, height, width] in [0, 1] to scores [N, classes]. It standardises them itself."""
+    """A network from images [N, channels, height, width] in [0, 1] to scores [N, classes]. It standardises them itself.
+
+    A subclass writes `logits`, `scores`, `capsules` and `loss`, which all start from images. The trainer and the
+    classifier call the `forward_` methods, which here treat the whole network as the head. `TrunkAndHead` divides it.
+    """
 
     name: ClassVar[str]
     options_type: ClassVar[type[Options]]
-    # Whether it reads only images of `input_shape`, or any that are large enough.
     fixed_size: ClassVar[bool] = False
-
-    def __init_subclass__(cls) -> None:
-        if "name" in vars(cls):
-            MODELS.setdefault(cls.name, cls)
+    """Whether it reads only images of `input_shape`, or any that are large enough."""
 
     def __init__(self, input_shape: Shape, classes: int, options: Options, smallest_side: int | None = None) -> None:
         super().__init__()
@@ -77,10 +82,22 @@ class Model(nn.Module, ABC):
             raise too_small(input_shape, self.smallest_side)
         self.standardize = Standardize(options.standardize, input_shape[0])
 
+    @classmethod
+    def complete_options(cls, options: Any) -> Options:
+        """Return the options with the values filled in that only the layers know, such as a routing rule's."""
+        completed: Options = options
+        return completed
+
+    @classmethod
+    def build(cls, input_shape: Shape, classes: int, options: Any, trunk: nn.Module | None) -> Self:
+        """Return a new model. `trunk` is a user's module, which only some models can stand on."""
+        require(trunk is None, f"The {cls.name} model takes no backbone. Use matrix or cnn.")
+        return cls(input_shape, classes, options)
+
     def prepare(self, images: Tensor) -> Tensor:
-        """Checked, standardised, and in the layout in which convolutions are fastest."""
-        checked = 3 if self.fixed_size else 1
-        if images.ndim != 4 or images.shape[1 : 1 + checked] != self.input_shape[:checked]:
+        """Return the images checked, standardised, and in the layout in which convolutions are fastest."""
+        checked_axes = 3 if self.fixed_size else 1
+        if images.ndim != 4 or images.shape[1 : 1 + checked_axes] != self.input_shape[:checked_axes]:
             raise CapsulateError(
                 f"This model takes images [N, {', '.join(map(str, self.input_shape))}], not {list(images.shape)}."
             )
@@ -90,54 +107,96 @@ class Model(nn.Module, ABC):
             raise CapsulateError(f"Images must be floats in [0, 1], not {images.dtype}. Divide bytes by 255.")
         return in_fastest_layout(self.standardize(images))
 
-    def encode(self, images: Tensor) -> Tensor:
-        """What a frozen backbone makes of images. The other methods take that in their place, and skip its work."""
-        return images
-
     def forward(self, images: Tensor) -> Tensor:
         return self.scores(self.logits(images))
 
     @abstractmethod
     def logits(self, images: Tensor) -> Tensor:
-        """[N, classes]: evidence whose softmax, at a fitted temperature, gives probabilities."""
-
-    def _evidence(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """The logits, and the features [N, width] by which to tell an unfamiliar image."""
-        owner = next(each for each in (self, *type(self).__mro__) if {"logits", "_with_features"} & vars(each).keys())
-        is_replaced = "_with_features" not in vars(owner)  # `logits` is, by a subclass or a user, and has to run
-        return Model._with_features(self, images) if is_replaced else self._with_features(images)
-
-    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        logits = self.logits(images)
-        return logits, logits
+        """Return [N, classes], whose softmax at a fitted temperature gives probabilities."""
 
     @abstractmethod
     def scores(self, logits: Tensor) -> Tensor:
-        """[N, classes]: class activations or capsule lengths. They need not sum to 1."""
+        """Return class activations or capsule lengths [N, classes]. They need not sum to 1."""
 
     @abstractmethod
     def capsules(self, images: Tensor) -> Capsules:
-        """The class capsules: poses [N, classes, entries] and activations [N, classes]."""
+        """Return the class capsules: poses [N, classes, entries] and activations [N, classes]."""
 
     @abstractmethod
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        """The mean training loss for labels [N]. `epoch` counts from 0, and moves the margin of the spread loss."""
+        """Return the mean training loss. `epoch` counts from 0, and moves the margin of the spread loss."""
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        """Return what the trunk makes of images. The other `forward_` methods start from that."""
+        return images
+
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        logits = self.logits(features)
+        return ModelOutput(logits, logits)
+
+    def forward_capsules(self, features: Tensor) -> Capsules:
+        return self.capsules(features)
+
+    def forward_loss(self, features: Tensor, targets: Targets) -> Tensor:
+        return self.loss(features, targets.labels, targets.epoch)
+
+    def cacheable_trunk(self) -> nn.Module | None:
+        """Return the module on which `forward_features` depends, if training needs nothing else of the images."""
+        return None
+
+    def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
+        """Solve, before training, whatever can be solved from a frozen trunk's features. `draw` takes a count."""
+
+    def trial_size(self) -> tuple[int, int]:
+        """Return a height and a width at which one pass is cheap, and still shows what a larger one would need."""
+        _, height, width = self.input_shape
+        if self.fixed_size:
+            return height, width
+        largest = max(_TRIAL_SIDE, 2 * self.smallest_side)
+        return min(height, largest), min(width, largest)
 
     def trunk_parameters(self) -> Iterator[nn.Parameter]:
-        """Those of the ordinary layers that feed the primary capsules."""
-        return trunk.parameters() if isinstance(trunk := getattr(self, "trunk", None), nn.Module) else iter(())
+        """Return the parameters of the ordinary layers that feed the primary capsules."""
+        trunk = getattr(self, "trunk", None)
+        return trunk.parameters() if isinstance(trunk, nn.Module) else iter(())
 
     def parameter_count(self) -> int:
         return sum(parameter.numel() for parameter in self.parameters())
 
 
-class SoftmaxModel(Model):
-    """An ordinary classifier, with the face of a capsule model."""
+class TrunkAndHead(Model):
+    """A model in two stages. A subclass writes `forward_head`, `head_loss` and `scores`, and the rest follows."""
 
-    def scores(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1)
+    trunk: nn.Module
+
+    def forward_features(self, images: Tensor) -> Tensor:
+        features: Tensor = self.trunk(self.prepare(images))
+        return features
+
+    @abstractmethod
+    def forward_head(self, features: Tensor) -> ModelOutput: ...
+
+    @abstractmethod
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        """Return the mean training loss of one forward pass."""
+
+    def forward_loss(self, features: Tensor, targets: Targets) -> Tensor:
+        return self.head_loss(self.forward_head(features), targets)
+
+    def forward_capsules(self, features: Tensor) -> Capsules:
+        """A model without capsules gives each class's logit as its pose."""
+        logits = self.forward_head(features).logits
+        return Capsules(logits[..., None], self.scores(logits))
+
+    def logits(self, images: Tensor) -> Tensor:
+        return self.forward_head(self.forward_features(images)).logits
 
     def capsules(self, images: Tensor) -> Capsules:
-        """There are none here, so each pose is just the class's logit."""
-        logits = self.logits(images)
-        return Capsules(logits[..., None], self.scores(logits))
+        return self.forward_capsules(self.forward_features(images))
+
+    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
+        return self.forward_loss(self.forward_features(images), Targets(labels, task_of(labels), epoch, images))
+
+    def cacheable_trunk(self) -> nn.Module | None:
+        """A decoder learns to draw the images themselves, so their features would not be enough."""
+        return self.trunk if getattr(self, "decoder", None) is None else None

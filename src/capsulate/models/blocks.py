@@ -8,10 +8,19 @@ from capsulate.ops.backend import is_transformed
 
 
 def in_fastest_layout(features: Tensor) -> Tensor:
-    """Channels-last, except on an Apple GPU, where BatchNorm's gradient is then wrong (pytorch/pytorch#175189)."""
+    """Return them channels-last, except on an Apple GPU, where that breaks BatchNorm (pytorch/pytorch#175189)."""
     if features.is_mps or is_transformed():  # vmap has no layouts
         return features.contiguous()
     return features.to(memory_format=torch.channels_last)
+
+
+def in_full_precision(logits: Tensor, layer: nn.Module) -> Tensor:
+    """Return logits that autocast may have narrowed, in the type of the parameters of the layer that gave them."""
+    return logits.to(next(layer.parameters()).dtype)
+
+
+class ConvTrunk(nn.Sequential):
+    """A trunk that Capsulate built of plain convolutions, and which it therefore knows how to lower."""
 
 
 def activated(inputs: int, outputs: int, window: int, stride: int, padding: int) -> nn.Sequential:
@@ -30,7 +39,7 @@ class Skip(nn.Sequential):
 
 
 def residual_layers(width: int, depth: int, skip: int) -> list[nn.Module]:
-    """`depth` convolutions, with an additive skip round every `skip` of them."""
+    """Return `depth` convolutions, with an additive skip round every `skip` of them."""
     return [Skip(*(preactivated(width, width) for _ in range(skip))) for _ in range(depth // skip)]
 
 

@@ -1,27 +1,16 @@
 """CapsNet (Sabour, Frosst and Hinton 2017)."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Literal
-
 from torch import nn
 
-from capsulate.models.base import Reduction, Shape
-from capsulate.models.vector import SingleHeadModel, VectorOptions
-
-
-@dataclass(frozen=True)
-class CapsNetOptions(VectorOptions):
-    trunk_widths: tuple[int, ...] = (256,)
-    decoder: Literal["plain", "dense", "none"] = "plain"
-
-    def reductions(self) -> Iterable[Reduction]:
-        return [(9, 1), *super().reductions()]
+from capsulate.models.base import Shape
+from capsulate.models.blocks import ConvTrunk
+from capsulate.models.vector import SingleHeadModel
 
 
 class CapsNet(SingleHeadModel):
-    name, options_type = "capsnet", CapsNetOptions
+    name = "capsnet"
 
     def build_trunk(self) -> tuple[nn.Module, Shape]:
-        (channels, height, width), [maps] = self.input_shape, self.options.trunk_widths
-        return nn.Sequential(nn.Conv2d(channels, maps, 9), nn.ReLU(inplace=True)), (maps, height - 8, width - 8)
+        channels, height, width = self.input_shape
+        maps = self.options.trunk_widths[0]
+        return ConvTrunk(nn.Conv2d(channels, maps, 9), nn.ReLU(inplace=True)), (maps, height - 8, width - 8)

@@ -6,16 +6,12 @@ from torch import nn
 
 from capsulate.models.base import Shape
 from capsulate.models.blocks import DenseBlock
-from capsulate.models.vector import SingleHeadModel, VectorOptions
-
-
-@dataclass(frozen=True)
-class DCNetOptions(VectorOptions):
-    trunk_depth: int = 8
+from capsulate.models.vector import SingleHeadModel
+from capsulate.options.vector import DCNetOptions
 
 
 class DCNet(SingleHeadModel):
-    name, options_type = "dcnet", DCNetOptions
+    name = "dcnet"
     options: DCNetOptions
 
     def build_trunk(self) -> tuple[nn.Module, Shape]:

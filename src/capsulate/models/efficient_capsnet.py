@@ -1,4 +1,4 @@
-"""Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021). This file uses only the public interface."""
+"""Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021)."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -9,32 +9,12 @@ import torch
 from torch import Tensor
 from torch.nn import Conv2d, GroupNorm, LeakyReLU, Linear, Module, ReLU, Sequential, Upsample, functional as F
 
-from capsulate import CapsulateError, Model, Options, nn, option
+from capsulate.models.base import ModelOutput, Shape, Targets, TrunkAndHead
+from capsulate.nn import BatchNorm, Capsules, Decoder, LayerSizes, Routing, VectorClassCapsules, Votes, margin_loss
+from capsulate.options.later_models import EfficientCapsNetOptions
 
 _CHILD_SIZE, _SIZE = 8, 16
 _RECONSTRUCTION_WEIGHT = 0.392
-
-
-@dataclass(frozen=True)
-class EfficientOptions(Options):
-    trunk_widths: tuple[int, ...] = (32, 64, 64, 128)
-    trunk_strides: tuple[int, ...] = (1, 1, 1, 2)
-    trunk_window: int = 5
-    windows: tuple[int, ...] = ()  # of the depthwise convolution; by default the whole grid
-    decoder: Literal["plain", "none"] = "plain"
-    norb: bool = option("Architecture", "For efficient-capsnet: the norms and the decoder of smallNORB", False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        widths = self.trunk_widths
-        if not widths or len(widths) != len(self.trunk_strides) or widths[-1] % _CHILD_SIZE or len(self.windows) > 1:
-            raise CapsulateError(
-                "This model takes a stride for each trunk width, a last width that 8 divides, and at most one window."
-            )
-
-    def reductions(self) -> Iterable[tuple[int, int]]:
-        windows = self.trunk_window, *[3] * (len(self.trunk_widths) - 1)
-        return [*zip(windows, self.trunk_strides, strict=True), *((window, 1) for window in self.windows)]
 
 
 def _squash(vectors: Tensor) -> Tensor:
@@ -43,24 +23,24 @@ def _squash(vectors: Tensor) -> Tensor:
 
 
 def _truncated_normal(weight: Tensor, inputs: int) -> Tensor:
-    spread = math.sqrt(2 / inputs) / 0.8796  # which the truncation narrows again
-    return torch.nn.init.trunc_normal_(weight, 0, spread, -2 * spread, 2 * spread)
+    std = math.sqrt(2 / inputs) / 0.8796  # which the truncation narrows again
+    return torch.nn.init.trunc_normal_(weight, 0, std, -2 * std, 2 * std)
 
 
 @dataclass(frozen=True)
-class _SelfAttention(nn.Routing):
+class _SelfAttention(Routing):
     """A vote counts by its agreement with the sum of all votes for that parent, and by a learned prior."""
 
     takes_iterations: ClassVar[bool] = False
     weigh_children: bool = False
 
-    def initial_weight(self, sizes: nn.LayerSizes) -> Tensor:
+    def initial_weight(self, sizes: LayerSizes) -> Tensor:
         return _truncated_normal(torch.empty(sizes.weight), sizes.children * sizes.child_size * sizes.parents)
 
-    def initial_parameters(self, sizes: nn.LayerSizes) -> dict[str, Tensor]:
+    def initial_parameters(self, sizes: LayerSizes) -> dict[str, Tensor]:
         return {"prior": torch.zeros(sizes.children, sizes.parents)}
 
-    def route(self, votes: nn.Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
+    def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
         dense = votes.dense()
         agreement = (dense * dense.sum(3, keepdim=True)).sum(-1) / math.sqrt(_SIZE)
         poses = _squash(votes.combine(agreement.softmax(-1)) + (biases["prior"][..., None] * dense).sum(3))
@@ -81,50 +61,56 @@ class _NorbDecoder(Module):
         return F.interpolate(drawn, self.shape[1:], mode="bilinear")
 
 
-class EfficientCapsNet(Model):
-    name, options_type, fixed_size = "efficient-capsnet", EfficientOptions, True
+class EfficientCapsNet(TrunkAndHead):
+    name = "efficient-capsnet"
+    fixed_size = True
 
-    def __init__(self, input_shape: tuple[int, int, int], classes: int, options: EfficientOptions) -> None:
+    def __init__(self, input_shape: Shape, classes: int, options: EfficientCapsNetOptions) -> None:
         super().__init__(input_shape, classes, options)
-        (channels, height, width), self.trunk = input_shape, Sequential()
+        channels, height, width = input_shape
+        self.trunk = Sequential()
         for maps, (window, stride) in zip(options.trunk_widths, options.reductions(), strict=False):
             convolution = Conv2d(channels, maps, window, stride)
             _truncated_normal(convolution.weight, channels * window**2)
-            norm = GroupNorm(maps, maps, 1e-3) if options.norb else nn.BatchNorm(maps, 1e-3, 0.01)
+            norm = GroupNorm(maps, maps, 1e-3) if options.norb else BatchNorm(maps, 1e-3, 0.01)
             if options.norb:
-                for each in norm.parameters():
-                    torch.nn.init.uniform_(each, -0.05, 0.05)
+                for parameter in norm.parameters():
+                    torch.nn.init.uniform_(parameter, -0.05, 0.05)
             self.trunk.extend([convolution, LeakyReLU(0.3) if options.norb else ReLU(inplace=True), norm])
             channels, height, width = maps, (height - window) // stride + 1, (width - window) // stride + 1
         rows, columns = options.windows * 2 or (height, width)
         self.primary = Conv2d(channels, channels, (rows, columns), groups=channels)
         limit = math.sqrt(6 / ((channels + 1) * rows * columns))
         torch.nn.init.uniform_(self.primary.weight, -limit, limit)
-        for name, each in self.named_parameters():
-            if name.endswith("bias") and isinstance(self.get_submodule(name.removesuffix(".bias")), Conv2d):
-                torch.nn.init.zeros_(each)
-        self.head = nn.VectorClassCapsules(channels // _CHILD_SIZE, classes, variant=_SelfAttention())
+        for module in self.modules():
+            if isinstance(module, Conv2d) and module.bias is not None:
+                torch.nn.init.zeros_(module.bias)
+        self.head = VectorClassCapsules(channels // _CHILD_SIZE, classes, variant=_SelfAttention())
         self.decoder: Module | None = None
         if options.decoder != "none":
             self.decoder = (
-                _NorbDecoder(classes, input_shape) if options.norb else nn.Decoder(classes, _SIZE, input_shape)
+                _NorbDecoder(classes, input_shape) if options.norb else Decoder(classes, _SIZE, input_shape)
             )
 
-    def capsules(self, images: Tensor) -> nn.Capsules:
+    def forward_capsules(self, features: Tensor) -> Capsules:
         weight, bias = self.primary.weight[:, 0], self.primary.bias
-        features = self.trunk(self.prepare(images))[..., : weight.shape[1], : weight.shape[2]]
+        features = features[..., : weight.shape[1], : weight.shape[2]]
         # With one output position the convolution is a weighted sum, which is far quicker.
         summed = (features * weight).sum((2, 3)) + bias
         poses = self.head(_squash(summed.unflatten(1, (-1, _CHILD_SIZE))))
-        return nn.Capsules(poses, (poses.square().sum(-1) + 1e-7).sqrt())
+        return Capsules(poses, (poses.square().sum(-1) + 1e-7).sqrt())
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.capsules(images).activations
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        poses, lengths = self.forward_capsules(features)
+        return ModelOutput(lengths, lengths, {"poses": poses})
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits
 
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        poses, lengths = self.capsules(images)
-        loss = nn.margin_loss(lengths, labels)
-        return loss + _RECONSTRUCTION_WEIGHT * F.mse_loss(self.decoder(poses, labels), images) if self.decoder else loss
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        loss = margin_loss(output.logits, targets.labels)
+        if self.decoder is None:
+            return loss
+        assert targets.images is not None
+        drawn = self.decoder(output.extras["poses"], targets.labels)
+        return loss + _RECONSTRUCTION_WEIGHT * F.mse_loss(drawn, targets.images)

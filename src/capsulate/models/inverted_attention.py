@@ -1,4 +1,4 @@
-"""Capsules with inverted dot-product attention routing (Tsai et al. 2020). This file uses only the public interface."""
+"""Capsules with inverted dot-product attention routing (Tsai et al. 2020)."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -9,35 +9,16 @@ import torch
 from torch import Tensor
 from torch.nn import Conv2d, Identity, LayerNorm, Linear, Module, ModuleList, ReLU, Sequential, functional as F
 
-from capsulate import CapsulateError, Model, Options, nn, option
+from capsulate.models.base import ModelOutput, Shape, Targets, TrunkAndHead
+from capsulate.nn import BatchNorm, Capsules, ConvCapsules, InvertedAttention
+from capsulate.options.later_models import InvertedAttentionOptions
 
 _SIZE = 16  # of a pose
-_RULE = nn.InvertedAttention(batch_norm="none", activations=False)
-
-
-@dataclass(frozen=True)
-class InvertedAttentionOptions(Options):
-    """The `stem` trunk is the paper's simple backbone. The `plain` one is ours: every second convolution halves."""
-
-    trunk: Literal["stem", "plain", "residual"] = "stem"
-    trunk_widths: tuple[int, ...] = ()
-    types: tuple[int, ...] = (32, 32, 32)
-    iterations: tuple[int, ...] = (2,)
-    sequential: bool = option("Architecture", "For inverted-attention: finish each layer before the next", False)
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        self.set_defaults(trunk_widths={"stem": (256,), "plain": (16, 32, 32, 64), "residual": (64, 128)}[self.trunk])
-        if len(self.iterations) != 1 or not self.types or (self.trunk == "residual" and len(self.trunk_widths) != 2):
-            raise CapsulateError("This model takes 1 value for iterations, some types, and 2 residual trunk_widths.")
-
-    def reductions(self) -> Iterable[tuple[int, int]]:
-        halvings = len(self.trunk_widths) // (1 if self.trunk == "stem" else 2)
-        return [(1, 2)] * halvings + [(3, 1 if layer else 2) for layer in range(len(self.types) - 1)]
+_RULE = InvertedAttention(batch_norm="none", activations=False)
 
 
 def _normed(inputs: int, outputs: int, window: int = 3, stride: int = 1) -> Sequential:
-    return Sequential(Conv2d(inputs, outputs, window, stride, window // 2, bias=False), nn.BatchNorm(outputs))
+    return Sequential(Conv2d(inputs, outputs, window, stride, window // 2, bias=False), BatchNorm(outputs))
 
 
 class _Block(Module):
@@ -50,64 +31,76 @@ class _Block(Module):
         return F.relu(self.change(features) + self.shortcut(features))
 
 
-class InvertedAttentionNetwork(Model):
-    name, options_type, fixed_size = "inverted-attention", InvertedAttentionOptions, True
+def _trunk(channels: int, options: InvertedAttentionOptions) -> Sequential:
+    trunk = Sequential()
+    if options.trunk == "residual":
+        first, second = options.trunk_widths
+        trunk.extend([*_normed(channels, first), ReLU(), *(_Block(first, first) for _ in range(3))])
+        trunk.extend([_Block(first, second, 2), *(_Block(second, second) for _ in range(3))])
+        return trunk
+    for stage, (inputs, outputs) in enumerate(pairwise([channels, *options.trunk_widths])):
+        if options.trunk == "stem":
+            trunk.append(Conv2d(inputs, outputs, 3, 2, 1))
+        else:
+            trunk.extend(_normed(inputs, outputs, 3, 1 + stage % 2))
+        trunk.append(ReLU(inplace=True))
+    return trunk
+
+
+class InvertedAttentionNetwork(TrunkAndHead):
+    name = "inverted-attention"
+    fixed_size = True
     options: InvertedAttentionOptions
 
-    def __init__(self, input_shape: tuple[int, int, int], classes: int, options: InvertedAttentionOptions) -> None:
+    def __init__(self, input_shape: Shape, classes: int, options: InvertedAttentionOptions) -> None:
         super().__init__(input_shape, classes, options)
-        (channels, height, width), widths, types = input_shape, options.trunk_widths, options.types
-        if options.trunk == "stem":
-            pairs = pairwise([channels, *widths])
-            self.trunk = Sequential(*(each for pair in pairs for each in (Conv2d(*pair, 3, 2, 1), ReLU(inplace=True))))
-        elif options.trunk == "plain":
-            stages = (_normed(*pair, 3, 1 + stage % 2) for stage, pair in enumerate(pairwise([channels, *widths])))
-            self.trunk = Sequential(*(each for stage in stages for each in (*stage, ReLU(inplace=True))))
-        else:
-            first, second = widths
-            self.trunk = Sequential(*_normed(channels, first), ReLU(), *(_Block(first, first) for _ in range(3)))
-            self.trunk.extend([_Block(first, second, 2), *(_Block(second, second) for _ in range(3))])
-        self.primary, self.primary_norm = Conv2d(widths[-1], types[0] * _SIZE, 1, bias=False), LayerNorm(_SIZE)
+        channels, height, width = input_shape
+        types = options.types
+        self.trunk = _trunk(channels, options)
+        self.primary = Conv2d(options.trunk_widths[-1], types[0] * _SIZE, 1, bias=False)
+        self.primary_norm = LayerNorm(_SIZE)
         for window, stride in options.reductions():
             height, width = (height - window) // stride + 1, (width - window) // stride + 1
-        # Each position has weights of its own, so the class layer sees the grid as one position of many types.
+        # Each layer's children, parents, window and stride.
         shapes = [(*pair, 3, 1 if layer else 2) for layer, pair in enumerate(pairwise(types))]
+        # Each position has weights of its own, so the class layer sees the grid as one position of many types.
         shapes.append((height * width * types[-1], classes, 1, 1))
         self.layers = ModuleList(
-            nn.ConvCapsules(*each, iterations=options.iterations[0], variant=_RULE) for each in shapes
+            ConvCapsules(*shape, iterations=options.iterations[0], variant=_RULE) for shape in shapes
         )
         self.readout = Linear(_SIZE, 1)
 
-    def _poses(self, images: Tensor) -> Tensor:
-        """Of the classes, [N, classes, 16]."""
-        features = self.primary(self.trunk(self.prepare(images)))
-        poses: list[Tensor] = [self.primary_norm(features.movedim(1, 3).unflatten(3, (-1, _SIZE)))]
+    def _class_poses(self, features: Tensor) -> Tensor:
+        """Return [N, classes, 16]."""
+        primary = self.primary(features).movedim(1, 3).unflatten(3, (-1, _SIZE))
+        poses: list[Tensor] = [self.primary_norm(primary)]
+        count = len(self.layers)
 
-        def routed(layer: int, earlier: Tensor | None = None, iterations: int | None = None) -> Tensor:
-            below = poses[layer].flatten(1, 3)[:, None, None] if layer == len(self.layers) - 1 else poses[layer]
-            parents: nn.Capsules = self.layers[layer](
-                nn.Capsules(below, torch.ones_like(below[..., 0])), earlier, iterations
-            )
+        def routed(layer: int, earlier: Tensor | None, iterations: int | None) -> Tensor:
+            below = poses[layer].flatten(1, 3)[:, None, None] if layer == count - 1 else poses[layer]
+            parents: Capsules = self.layers[layer](Capsules(below, torch.ones_like(below[..., 0])), earlier, iterations)
             return parents.poses
 
-        for layer in range(len(self.layers)):
+        for layer in range(count):
             poses.append(routed(layer, None, None if self.options.sequential else 1))
         # Then all layers step at once, each from the last iteration's poses. A step rises one layer an iteration,
         # so those that could no longer reach the classes are left out.
-        for left in reversed(range(0 if self.options.sequential else cast(int, self.layers[-1].iterations) - 1)):
-            for layer in reversed(range(len(self.layers))[-1 - left :]):
+        concurrent_steps = 0 if self.options.sequential else cast(int, self.layers[-1].iterations) - 1
+        for steps_left in range(concurrent_steps, 0, -1):
+            for layer in reversed(range(max(0, count - steps_left), count)):
                 poses[layer + 1] = routed(layer, poses[layer + 1], 1)
         return poses[-1].flatten(1, 3)
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.readout.forward(self._poses(images))[..., 0]
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        logits = self.readout(self._class_poses(features))[..., 0]
+        return ModelOutput(logits, logits)
+
+    def forward_capsules(self, features: Tensor) -> Capsules:
+        poses = self._class_poses(features)
+        return Capsules(poses, self.scores(self.readout(poses)[..., 0]))
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.softmax(-1)
 
-    def capsules(self, images: Tensor) -> nn.Capsules:
-        poses = self._poses(images)
-        return nn.Capsules(poses, self.scores(self.readout(poses)[..., 0]))
-
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        return nn.class_loss(self.logits(images), labels)
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        return targets.cross_entropy(output.logits)

@@ -1,39 +1,32 @@
 """Logistic regression on a frozen backbone: a control in itself, and what the other heads refine."""
 
-import math
 from abc import abstractmethod
-from dataclasses import dataclass, replace
-from typing import Any
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Self
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
-from capsulate.models.backbone import DEFAULT_BACKBONE, Backbone, describe
-from capsulate.models.base import Options, Shape, SoftmaxModel
-from capsulate.models.hub import located
-from capsulate.nn.losses import class_loss, each_class_loss
-from capsulate.options.declaration import option
+from capsulate.models import hub
+from capsulate.models.backbone import Backbone, describe
+from capsulate.models.base import CachedExamples, ModelOutput, Shape, Targets, TrunkAndHead
+from capsulate.models.blocks import in_full_precision
+from capsulate.options.matrix import BackboneOptions
+from capsulate.tasks import Task
+from capsulate.validation import require
 
-_PENALTY = 3.0  # on half the squared weights, against the summed cross-entropy of features with unit spread
+_PENALTY = 3.0  # on half the squared weights, against the summed cross-entropy of features with unit variance
 _SLOWNESS = 0.01  # the probe begins at its optimum, so training should hardly move it
 _DROPOUT = 0.2
 _IMAGES_FOR_HALF = 80  # of a class, at which a head counts as much as the probe
-
-
-@dataclass(frozen=True)
-class BackboneOptions(Options):
-    backbone: str = option(
-        "Architecture",
-        "A pretrained network: auto, none, a Hugging Face name or a folder",
-        DEFAULT_BACKBONE,
-    )
-    # What `describe` gave. With it nothing is fetched, and the weights are left to a stored file.
-    backbone_description: dict[str, Any] | None = None
+_IMAGES_FOR_CENTRING = 256
+_VALUES_FOR_THE_PROBE = 2**25  # which bounds the memory of solving it
 
 
 class Centring(nn.Module):
-    """Features [N, 1 + positions, width] about their mean. One scale for a whole layer keeps its metric."""
+    """Centres features [N, 1 + positions, width] on their mean. One scale for a whole layer keeps its distances."""
 
     token: Tensor
     grid: Tensor
@@ -46,16 +39,17 @@ class Centring(nn.Module):
             self.register_buffer(name, torch.full([sum(widths)], value))
 
     def fit(self, features: Tensor) -> None:
-        """Once only: the layers above come to depend on it."""
+        """Take the features' statistics, but only once, since the layers above come to depend on them."""
         if self.grid.any():
             return
         self.token.copy_(features[:, 0].mean(0))
         self.grid.copy_(features[:, 1:].mean((0, 1)))
         variances = (features[:, 1:] - self.grid).square().mean((0, 1)).split(self.widths)
-        self.scale.copy_(torch.cat([each.mean().clamp_min(1e-12).rsqrt().expand_as(each) for each in variances]))
+        scales = [layer.mean().clamp_min(1e-12).rsqrt().expand_as(layer) for layer in variances]
+        self.scale.copy_(torch.cat(scales))
 
     def summary(self, features: Tensor) -> Tensor:
-        """[N, 2 * its width]: the last layer's class token and mean token."""
+        """Return the last layer's class token and mean token, [N, 2 * its width]."""
         both = torch.stack([features[:, 0] - self.token, features[:, 1:].mean(1) - self.grid], 1) * self.scale
         return both[..., : self.widths[0]].flatten(1)
 
@@ -74,8 +68,8 @@ class Probe(nn.Module):
     def forward(self, summary: Tensor) -> Tensor:
         return _SLOWNESS * F.linear(summary, self.weight, self.bias)
 
-    def solve(self, summary: Tensor, labels: Tensor, weights: Tensor) -> None:
-        """By L-BFGS, since on few images Adam ends at a worse solution. `weights` [N] say how many images a row is.
+    def solve(self, summary: Tensor, labels: Tensor, weights: Tensor, task: Task) -> None:
+        """Fit by L-BFGS, since on few images Adam ends worse. `weights` [N] say how many images each row stands for.
 
         The penalty is on the distance from the present weights, so a fine-tuned probe keeps what it knew.
         """
@@ -86,7 +80,7 @@ class Probe(nn.Module):
 
         def objective() -> Tensor:
             solver.zero_grad()
-            errors = each_class_loss(F.linear(summary, weight, bias), labels)
+            errors = task.cross_entropy(F.linear(summary, weight, bias), labels)
             loss: Tensor = (errors @ weights + penalty / 2 * (weight - start).square().sum()) / weights.sum()
             loss.backward()
             return loss
@@ -98,62 +92,76 @@ class Probe(nn.Module):
             self.images.add_(weights.sum() / len(bias))
 
 
-class LinearProbe(SoftmaxModel):
-    name, options_type = "linear-probe", BackboneOptions
-    options: BackboneOptions
+class LinearProbe(TrunkAndHead):
+    """Its features are [N, 1 + positions, width]: the backbone's class token, and then its grid."""
+
+    name = "linear-probe"
     fixed_size = True
+    options: BackboneOptions
+    trunk: Backbone
 
-    def __init__(self, input_shape: Shape, classes: int, options: BackboneOptions) -> None:
-        name, description = options.backbone, options.backbone_description
-        if fetches := description is None:
-            name, description = located(name), describe(name)
-        assert description is not None
-        trunk = Backbone(name, description, input_shape)
-        if fetches and not trunk.mean.is_meta:
-            trunk.load_pretrained()
-        super().__init__(input_shape, classes, replace(options, backbone=name, backbone_description=description))
-        self.trunk, self.feature_shape = trunk, (1 + math.prod(trunk.grid), trunk.width)
-        self.centring, self.probe = Centring(trunk.widths), Probe(2 * trunk.widths[0], classes)
+    def __init__(self, input_shape: Shape, classes: int, options: BackboneOptions, trunk: Backbone) -> None:
+        super().__init__(input_shape, classes, options)
+        self.trunk = trunk
+        self.centring = Centring(trunk.widths)
+        self.probe = Probe(2 * trunk.widths[0], classes)
 
-    def encode(self, images: Tensor) -> Tensor:
-        """[N, *feature_shape], which is also accepted."""
-        features: Tensor = images if images.shape[1:] == self.feature_shape else self.trunk(self.prepare(images))
-        return features
+    @classmethod
+    def build(cls, input_shape: Shape, classes: int, options: BackboneOptions, trunk: nn.Module | None) -> Self:
+        """Options that describe their backbone come from a file, which also holds its weights. Others fetch it."""
+        require(trunk is None, "This model has no backbone of your own. Leave out backbone=.")
+        if options.backbone_description is not None:
+            backbone = Backbone(options.backbone, options.backbone_description, input_shape)
+            return cls(input_shape, classes, options, backbone)
+        name, description = hub.locate(options.backbone), describe(options.backbone)
+        backbone = Backbone(name, description, input_shape)
+        if not backbone.mean.is_meta:
+            backbone.load_pretrained()
+        return cls(input_shape, classes, replace(options, backbone=name, backbone_description=description), backbone)
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.probe.forward(self.centring.summary(self.encode(images))).to(images.dtype)
+    def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
+        self.centring.fit(torch.cat(list(draw(_IMAGES_FOR_CENTRING).batches)))
+        examples = draw(_VALUES_FOR_THE_PROBE // self.probe.weight.shape[1])
+        summary = torch.cat([self.centring.summary(batch) for batch in examples.batches])
+        self.probe.solve(summary, examples.labels, examples.weights, task)
 
-    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        features = self.encode(images)
-        return self.logits(features), self.centring.summary(features)
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        summary = self.centring.summary(features)
+        return ModelOutput(in_full_precision(self.probe(summary), self.probe), summary)
 
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        return class_loss(LinearProbe.logits(self, images), labels)
+    def scores(self, logits: Tensor) -> Tensor:
+        return logits.softmax(-1)
+
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        return targets.cross_entropy(output.logits)
 
 
 class RefinedProbe(LinearProbe):
     """The probe and a head on the grid of tokens, each with its own loss. The more images, the more the head counts."""
 
-    _with_features = LinearProbe._with_features
+    grid_logit_scale = 1.0  # on the head's logits, where they are blended with the probe's
 
     @abstractmethod
-    def head_logits(self, tokens: Tensor) -> Tensor:
-        """[N, classes], from [N, positions, width]."""
+    def grid_logits(self, tokens: Tensor) -> Tensor:
+        """Return the head's logits [N, classes] for tokens [N, positions, width]."""
 
     @abstractmethod
-    def head_loss(self, tokens: Tensor, labels: Tensor, epoch: int | Tensor) -> Tensor: ...
+    def grid_loss(self, logits: Tensor, targets: Targets) -> Tensor:
+        """Return the mean loss of the head's logits."""
 
     def tokens(self, features: Tensor) -> Tensor:
+        """Return the centred grid [N, positions, width]. Training drops the same channels at every position."""
         tokens = self.centring.tokens(features)
         return tokens * F.dropout(torch.ones_like(tokens[:, :1]), _DROPOUT) if self.training else tokens
 
-    def logits(self, images: Tensor) -> Tensor:
-        features, seen = self.encode(images), self.probe.images
-        share = torch.where(seen > 0, seen / (seen + _IMAGES_FOR_HALF), 0.5)
-        return ((1 - share) * super().logits(features) + share * self.head_logits(self.tokens(features))).to(
-            images.dtype
-        )
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        probe = super().forward_head(features)
+        grid_logits = self.grid_logits(self.tokens(features))
+        images = self.probe.images
+        share = torch.where(images > 0, images / (images + _IMAGES_FOR_HALF), 0.5)
+        blend = (1 - share) * probe.logits + share * (self.grid_logit_scale * grid_logits)
+        return ModelOutput(blend, probe.embeddings, {"probe_logits": probe.logits, "grid_logits": grid_logits})
 
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        features = self.encode(images)
-        return super().loss(features, labels) + self.head_loss(self.tokens(features), labels, epoch)
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        probe_loss = targets.cross_entropy(output.extras["probe_logits"])
+        return probe_loss + self.grid_loss(output.extras["grid_logits"], targets)

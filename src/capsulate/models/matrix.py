@@ -1,48 +1,38 @@
 """Matrix capsules with their own number of EM iterations in each layer (Hasani, Saravi and Khotanlou 2020)."""
 
-from dataclasses import dataclass
-
 from torch import Tensor
 
-from capsulate.models.base import Model, Shape
-from capsulate.models.layers import RoutingOptions
-from capsulate.models.trunks import TrunkOptions, build_trunk
+from capsulate.models.base import ModelOutput, Shape, Targets
+from capsulate.models.layers import routed_layers, routing_loss, with_rule
+from capsulate.models.trunks import OnAnyTrunk, Trunk
 from capsulate.nn import Capsules, PrimaryCapsules
+from capsulate.options.matrix import MatrixOptions
 
 
-@dataclass(frozen=True)
-class MatrixOptions(RoutingOptions, TrunkOptions):
-    pass
-
-
-class MatrixCapsuleNetwork(Model):
-    name, options_type = "matrix", MatrixOptions
+class MatrixCapsuleNetwork(OnAnyTrunk):
+    name = "matrix"
     options: MatrixOptions
 
-    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions) -> None:
-        trunk, channels, smallest_side = build_trunk(input_shape, options)
-        super().__init__(input_shape, classes, options, smallest_side)
-        self.trunk = trunk
-        self.primary = PrimaryCapsules(channels, options.types[0], options.pose_size)
-        self.convolutional, self.head = options.routed_layers(classes)
+    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions, trunk: Trunk) -> None:
+        super().__init__(input_shape, classes, options, trunk)
+        self.primary = PrimaryCapsules(trunk.channels, options.types[0], options.pose_size)
+        self.convolutional, self.head = routed_layers(options, classes)
 
-    def _last_children(self, images: Tensor) -> Capsules:
-        children: Capsules = self.convolutional(self.primary(self.trunk(self.prepare(images))))
-        return children
+    @classmethod
+    def complete_options(cls, options: MatrixOptions) -> MatrixOptions:
+        return with_rule(options)
 
-    def logits(self, images: Tensor) -> Tensor:
-        return self.head.logits(self._last_children(images))
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        """The embeddings are the mean poses of the layer below the classes."""
+        children = self.convolutional(self.primary(features))
+        return ModelOutput(self.head.logits(children), children.poses.flatten(3).mean((1, 2)))
 
-    def _with_features(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        children = self._last_children(images)
-        return self.head.logits(children), children.poses.flatten(3).mean((1, 2))
+    def forward_capsules(self, features: Tensor) -> Capsules:
+        classes: Capsules = self.head(self.convolutional(self.primary(features)))
+        return classes
 
     def scores(self, logits: Tensor) -> Tensor:
         return logits.sigmoid()
 
-    def capsules(self, images: Tensor) -> Capsules:
-        classes: Capsules = self.head(self._last_children(images))
-        return classes
-
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        return self.options.loss(self.head.routing, self.logits(images), labels, epoch)
+    def head_loss(self, output: ModelOutput, targets: Targets) -> Tensor:
+        return routing_loss(self.options, self.head.routing, output.logits, targets)

@@ -1,102 +1,98 @@
-"""A network of one's own, as a model like the others."""
+"""The models by name, and building one."""
 
-import inspect
-from collections.abc import Callable, Mapping
-from dataclasses import fields, make_dataclass
-from typing import Any, ClassVar
+import os
+from collections.abc import Mapping
+from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
-from capsulate.models.base import MODELS, Model, Options, Shape
-from capsulate.nn import Capsules, class_loss, margin_loss
-from capsulate.ops import length
-from capsulate.options.declaration import declare
-from capsulate.validation import require
+from capsulate.files import PathLike
+from capsulate.models.aff_capsnet import AffCapsNet
+from capsulate.models.attention_pooling import AttentionPooling
+from capsulate.models.base import Model, Shape
+from capsulate.models.capsnet import CapsNet
+from capsulate.models.capsule_head import CapsuleHead
+from capsulate.models.cnn import ConvolutionalNetwork
+from capsulate.models.dcnet import DCNet
+from capsulate.models.dcnet_plus_plus import DCNetPlusPlus
+from capsulate.models.efficient_capsnet import EfficientCapsNet
+from capsulate.models.inverted_attention import InvertedAttentionNetwork
+from capsulate.models.linear_probe import LinearProbe
+from capsulate.models.matrix import MatrixCapsuleNetwork
+from capsulate.models.residual_capsnet import ResidualCapsNet
+from capsulate.models.self_routing import SelfRoutingNetwork
+from capsulate.options.architecture import Options
+from capsulate.options.models import HEADS, MODEL_OPTIONS, known_model, option_names
+from capsulate.validation import coerce, require
 
-RECIPES: dict[str, Mapping[str, Any]] = {}  # the defaults of the registered models
+_BUILT_IN: tuple[type[Model], ...] = (
+    MatrixCapsuleNetwork,
+    ConvolutionalNetwork,
+    CapsuleHead,
+    LinearProbe,
+    AttentionPooling,
+    ResidualCapsNet,
+    CapsNet,
+    DCNet,
+    DCNetPlusPlus,
+    SelfRoutingNetwork,
+    InvertedAttentionNetwork,
+    EfficientCapsNet,
+    AffCapsNet,
+)
+# `register_model` adds to this.
+MODELS: dict[str, type[Model]] = {model.name: model for model in _BUILT_IN}
 
-_USUAL_RECIPE = {"standardize": "dataset", "learning_rate": 0.003}
+
+def model_options(name: str, values: Mapping[str, Any]) -> Options:
+    """Return a model's options, checked, and with its defaults filled in."""
+    name, known = known_model(name), option_names(name)
+    for option in values:
+        require(option in known, f"The {name} model has no option {option}. It takes {', '.join(known)}.")
+    return MODELS[name].complete_options(MODEL_OPTIONS[name](**values))
 
 
-def register_model(name: str, network: Callable[..., nn.Module], *, recipe: Mapping[str, Any] | None = None) -> None:
-    """Let `model=name` mean this network, in this process. Register it again before loading such a model.
+def build_model(
+    name: str, input_shape: Shape, classes: int, values: Mapping[str, Any], trunk: nn.Module | None = None
+) -> Model:
+    """Return a new model with these values of its options. `trunk` is a user's module, if they ask for one."""
+    options = model_options(name, values)
+    return MODELS[known_model(name)].build(input_shape, classes, options, trunk)
+
+
+def create_model(
+    name: str, input_shape: Shape, classes: int, *, backbone: nn.Module | PathLike | None = None, **options: Any
+) -> Model:
+    """Return a new model, with the published sizes unless `options` change them.
 
     Args:
-        network: Called as `network(input_shape, classes, **options)`, it gives a module from standardised images to
-            logits [N, classes], class vectors [N, classes, size] or `Capsules`. Its further arguments, which need
-            defaults, are the model's options. Or a subclass of `Model`, which has its own loss.
-        recipe: Its default settings for `train`.
+        name: One of docs/models.md, such as `matrix`, `residual-capsnet` or `cnn`, or a registered one.
+        input_shape: (channels, height, width).
+        classes: How many there are.
+        backbone: For `matrix` and `cnn`, a pretrained network's name or folder, which makes them `capsule-head` and
+            `linear-probe`; or a module from images to features [N, channels, H, W], to be their trunk.
+        options: Those of docs/models.md. One that this model does not have is an error.
     """
-    name = name.lower()
-    require(name.replace("-", "").replace("_", "").isalnum(), f"A model's name is letters, digits and -, not {name!r}.")
-    is_model = isinstance(network, type) and issubclass(network, Model)
-    is_free = name not in MODELS or name in RECIPES or MODELS[name] is network
-    require(is_free, f"There is already a model {name!r}. Choose a new name.")
-    options: Any = getattr(network, "options_type", Options) if is_model else _options_of(network)
-    for each in fields(options):
-        declare(options, each.name)
-    members = {"name": name, "options_type": options} | ({} if is_model else {"build": staticmethod(network)})
-    base: Any = network if is_model else _OwnNetwork
-    MODELS[name] = (
-        base
-        if vars(base).get("name") == name and "options_type" in vars(base)
-        else type(base.__name__, (base,), members)
-    )
-    RECIPES[name] = _USUAL_RECIPE | dict(recipe or {})
+    name = known_model(name)
+    input_shape, classes = coerce("input_shape", input_shape, Shape), coerce("classes", classes, int)
+    require(min(*input_shape, classes) >= 1, f"input_shape {input_shape} and classes {classes} must be positive.")
+    options, trunk = with_backbone_argument(options, backbone)
+    require(trunk is None or name in HEADS, f"The {name} model takes no backbone. Use matrix or cnn.")
+    if options.get("backbone") == "none":
+        del options["backbone"]
+    if "backbone" in options:
+        name = HEADS.get(name, name)
+    return build_model(name, input_shape, classes, options, trunk)
 
 
-def _options_of(network: Callable[..., nn.Module]) -> type:
-    arguments = list(inspect.signature(network).parameters.values())
-    require(len(arguments) > 1, "A network is built from input_shape and classes. Let it take both.")
-    own = []
-    for each in (each for each in arguments[2:] if each.kind not in (each.VAR_POSITIONAL, each.VAR_KEYWORD)):
-        default = tuple(each.default) if isinstance(each.default, list) else each.default
-        item = default[0] if isinstance(default, tuple) and default else default
-        is_plain = type(item) in (bool, int, float, str)
-        require(is_plain, f"The option {each.name} needs a default that is a number, text, or a tuple of such.")
-        kind: Any = float if each.annotation in (float, "float") else type(item)
-        own.append((each.name, tuple[kind, ...] if isinstance(default, tuple) else kind, default))
-    return make_dataclass("OwnOptions", own, bases=(Options,), frozen=True)
-
-
-class _OwnNetwork(Model):
-    """Logits learn by cross-entropy, and capsules by the margin loss."""
-
-    build: ClassVar[Callable[..., nn.Module]]
-    fixed_size = True
-
-    def __init__(self, input_shape: Shape, classes: int, options: Options) -> None:
-        super().__init__(input_shape, classes, options)
-        own = {each.name: getattr(options, each.name) for each in fields(options)[len(fields(Options)) :]}
-        self.network = type(self).build(input_shape, classes, **own)
-        require(isinstance(self.network, nn.Module), f"The network of {self.name} must be a torch module.")
-        self._gives_logits = False  # known from its first output on, and only an output is ever scored
-
-    def _output(self, images: Tensor) -> tuple[Tensor, Tensor]:
-        """Poses [N, classes, size], and logits [N, classes]."""
-        output = self.network(self.prepare(images).contiguous())
-        if isinstance(output, Tensor):
-            self._gives_logits = output.ndim == 2
-            output = (output[..., None], output) if self._gives_logits else (output, length(output))
-        is_fit = isinstance(output, tuple) and len(output) == 2 and output[1].shape[1:] == (self.classes,)
-        require(
-            is_fit, f"The network of {self.name} must give [N, {self.classes}], [N, {self.classes}, size] or Capsules."
-        )
-        return output[0], output[1]
-
-    def logits(self, images: Tensor) -> Tensor:
-        return self._output(images)[1]
-
-    def scores(self, logits: Tensor) -> Tensor:
-        return logits.softmax(-1) if self._gives_logits else logits
-
-    def capsules(self, images: Tensor) -> Capsules:
-        poses, logits = self._output(images)
-        return Capsules(poses, self.scores(logits))
-
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
-        logits = self.logits(images)
-        return class_loss(logits, labels) if self._gives_logits else margin_loss(logits, labels)
-
-    def trunk_parameters(self) -> Any:
-        return getattr(self.network, "trunk", nn.Identity()).parameters()
+def with_backbone_argument(
+    settings: Mapping[str, Any], backbone: nn.Module | PathLike | None
+) -> tuple[dict[str, Any], nn.Module | None]:
+    """Return the settings that a `backbone=` argument asks for, and the module if it is one."""
+    if backbone is None:
+        return dict(settings), None
+    if isinstance(backbone, str | os.PathLike):
+        return {**settings, "backbone": os.fspath(backbone)}, None
+    require(isinstance(backbone, nn.Module), f"backbone must be a name, a folder or a module, not {backbone!r}.")
+    require(settings.get("trunk") in (None, "backbone"), "Give a trunk or a backbone, not both.")
+    return {**settings, "trunk": "backbone"}, backbone

@@ -1,25 +1,23 @@
-"""Bringing images to zero mean and unit spread, inside the model so that the numbers travel with it."""
-
-from typing import Literal
+"""Bringing images to zero mean and unit variance, inside the model so that the numbers travel with it."""
 
 import torch
 from torch import Tensor, nn
 
-Standardization = Literal["none", "dataset", "image"]
+from capsulate.options.architecture import Standardization
 
-_LEAST_SPREAD = 1 / 255  # so that a blank image stays blank
+_LEAST_STD = 1 / 255  # so that a blank image stays blank
 
 
 def by_each_image(images: Tensor) -> Tensor:
     centred = images - images.mean((1, 2, 3), keepdim=True)
-    return centred * (centred.square().mean((1, 2, 3), keepdim=True) + _LEAST_SPREAD**2).rsqrt()
+    return centred * (centred.square().mean((1, 2, 3), keepdim=True) + _LEAST_STD**2).rsqrt()
 
 
 class Standardize(nn.Module):
-    """By each channel's statistics over a `dataset`, by each `image`'s own, or not at all."""
+    """Standardise by each channel's statistics over a `dataset`, by each `image`'s own, or not at all."""
 
     mean: Tensor
-    spread: Tensor
+    spread: Tensor  # the standard deviation, under the name that model files store
 
     def __init__(self, mode: Standardization, channels: int) -> None:
         super().__init__()
@@ -32,7 +30,7 @@ class Standardize(nn.Module):
         """Take the statistics of images [N, channels, H, W] in [0, 1]."""
         if self.mode == "dataset":
             self.mean.copy_(images.mean((0, 2, 3)).view(-1, 1, 1))
-            self.spread.copy_(images.std((0, 2, 3), correction=0).clamp_min(_LEAST_SPREAD).view(-1, 1, 1))
+            self.spread.copy_(images.std((0, 2, 3), correction=0).clamp_min(_LEAST_STD).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         if self.mode == "image":

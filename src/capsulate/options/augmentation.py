@@ -2,11 +2,11 @@
 
 from dataclasses import dataclass, fields
 
-from capsulate.options.declaration import Settings, option
+from capsulate.options.declaration import Checked, option
 
 
 @dataclass(frozen=True)
-class Augmentation(Settings):
+class Augmentation(Checked):
     """Each image gets its own change, drawn evenly between minus and plus the given amount."""
 
     rotate: float = option("Augmentation", "Random rotation, up to so many degrees", 0.0, within=(0, 180))
@@ -26,4 +26,4 @@ class Augmentation(Settings):
 
     @property
     def changes_images(self) -> bool:
-        return any(getattr(self, each.name) for each in fields(Augmentation))
+        return any(getattr(self, amount.name) for amount in fields(Augmentation))

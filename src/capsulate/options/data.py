@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from capsulate.errors import CapsulateError
-from capsulate.options.declaration import Settings, option
+from capsulate.options.declaration import Checked, option
 from capsulate.options.rules import PRESENT_FORMAT, RULES_OF_FORMAT, ReadingRules
 from capsulate.validation import require
 
@@ -17,7 +17,7 @@ _STORED_BY_EVERY_RUN = {"margin", "val_fraction", "seed", "balance", "decay_step
 
 
 @dataclass(frozen=True)
-class Reading(Settings):
+class Reading(Checked):
     """How a source names its images and labels. A model remembers this of its own data."""
 
     path_column: str | None = option("Data", "The table's column of files, ids or pixels")
@@ -81,7 +81,7 @@ class DataOptions(Reading):
 
 
 def of_a_run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Settings that may be the stored ones of a run in `folder`, as they have to be read today."""
+    """Checked that may be the stored ones of a run in `folder`, as they have to be read today."""
     if settings.get("data") == GIVEN:
         kept = (each / GIVEN for each in (folder.absolute(), folder.absolute().parent))  # a sweep's runs share theirs
         settings = settings | {"data": str(next((each for each in kept if each.is_dir()), GIVEN))}

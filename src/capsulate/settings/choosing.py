@@ -1,0 +1,71 @@
+"""The three steps, in order."""
+
+from dataclasses import dataclass, replace
+
+from capsulate import console
+from capsulate.data import Manifest, choose_preprocessing, survey
+from capsulate.models import hub
+from capsulate.models.backbone import describe, suitable_side
+from capsulate.options.recipe import Recipe
+from capsulate.settings.merging import merge
+from capsulate.settings.presets import Preset, choose_preset
+from capsulate.settings.request import Request
+from capsulate.settings.resolving import options_of, with_fitted_trunk, with_size
+
+
+@dataclass(frozen=True)
+class Choice:
+    recipe: Recipe
+    """Only what depends on the decoded images is still open: their colour, the epochs and the batch size."""
+    preset: Preset
+    notes: tuple[str, ...] = ()
+
+    def announce(self) -> None:
+        for line in str(self.preset), *self.notes:
+            console.notify(line)
+
+
+def choose_recipe(request: Request, manifest: Manifest) -> Choice:
+    """Return the recipe for this request on this data. It prints nothing, and fetches no weights."""
+    facts = survey(manifest, request.data_options())
+    preset = choose_preset(facts, request.asked)
+    recipe = merge(*_layers(preset, request), {"data": manifest.source})
+    options_of(recipe)  # which refuses a mistake before the hub is asked anything
+
+    notes = []
+    if recipe.backbone and not recipe.architecture.get("backbone_description"):
+        backbone = hub.locate(recipe.backbone)
+        description = describe(backbone)
+        side = suitable_side(description, facts.typical_side)
+        architecture = recipe.architecture | {"backbone": backbone}
+        recipe = replace(recipe, size=recipe.size or (side, side), architecture=architecture)
+    if not recipe.size:
+        natural = choose_preprocessing(manifest, recipe, 1, preset.side)
+        recipe = with_size(recipe, manifest, preset.side)
+        if recipe.size and recipe.size != (natural.height, natural.width):
+            before, after = f"{natural.height}×{natural.width}", "×".join(map(str, recipe.size))
+            notes.append(f"The network cannot read {before}, so the images are enlarged to {after}.")
+    if preset.fits_strides:
+        recipe = with_fitted_trunk(recipe)
+    return Choice(recipe, preset, tuple(notes))
+
+
+def _layers(preset: Preset, request: Request) -> list[dict[str, object]]:
+    """Return the preset's layers and the request's. A backbone that nobody named counts as the preset's."""
+    if request.asked.get("backbone", "auto") != "auto":
+        return [*preset.layers, *request.layers]
+    asked = [{name: value for name, value in layer.items() if name != "backbone"} for layer in request.layers]
+    return [*preset.layers, {"backbone": preset.backbone or "none"}, *asked]
+
+
+def fetch_backbone(recipe: Recipe) -> None:
+    """Download the weights of the recipe's pretrained backbone, unless it has none or they come from a model file."""
+    if not recipe.backbone or recipe.architecture.get("backbone_description"):
+        return
+    size, is_here = hub.weights_size(recipe.backbone)
+    if size:
+        download = f"{size / 1e6:,.0f} MB, already here" if is_here else f"a download of {size / 1e6:,.0f} MB"
+        console.notify(
+            f"Using the pretrained backbone {recipe.backbone} ({download}). --backbone none gives a small model."
+        )
+    hub.fetch_weights(recipe.backbone)

@@ -1,0 +1,75 @@
+"""What a user asked for: a recipe file, a model to start from, and flags."""
+
+import os
+from collections.abc import Mapping
+from dataclasses import dataclass, fields
+from pathlib import Path
+from typing import Any
+
+from torch import nn
+
+from capsulate.files import PathLike
+from capsulate.inference import Classifier
+from capsulate.inference.model_file import read_classifier
+from capsulate.options.data import DataOptions
+from capsulate.options.matrix import LayerOptions, RoutingOptions
+from capsulate.options.parsing import Settings, parse_settings
+from capsulate.options.recipe import Recipe
+from capsulate.settings.files import read_recipe
+from capsulate.settings.merging import model_defaults
+
+
+@dataclass(frozen=True)
+class Request:
+    layers: tuple[Settings, ...]
+    """The sources of settings. A later one wins."""
+    start: Classifier | None = None
+    """The model to fine-tune."""
+
+    @property
+    def asked(self) -> Settings:
+        """The winning value of each option that any layer sets."""
+        return {name: value for layer in self.layers for name, value in layer.items()}
+
+    def data_options(self) -> DataOptions:
+        """Return how the data is to be read, which has to be known before a preset can be chosen for it.
+
+        This also refuses a value that is out of its limits, before anything is read or downloaded.
+        """
+        settings = model_defaults(self.asked.get("model", Recipe.model)) | self.asked
+        # `finetune` can be judged only once the backbone is known.
+        names = {field.name for field in fields(Recipe)} - {"finetune"}
+        return Recipe(**{name: value for name, value in settings.items() if name in names})
+
+
+def read_request(recipe: PathLike | None, flags: Mapping[str, Any], trunk: nn.Module | None = None) -> Request:
+    """Read the recipe file, and the model that it or the flags start from. `trunk` is a user's backbone."""
+    from_file = {} if recipe is None else read_recipe(os.fspath(recipe))
+    from_flags = parse_settings(flags)
+    source = (from_file | from_flags).get("start_from")
+    if source is None:
+        return Request((from_file, from_flags))
+    start = read_classifier(source, trunk)
+    # The start's settings lie just under whatever names it. A run's own recipe already holds all that it took from it.
+    if "start_from" in from_flags:
+        layers = [from_file, settings_of(start), from_flags]
+    else:
+        layers = [settings_of(start), from_file, from_flags]
+    layers.append({"start_from": str(Path(source).resolve())})
+    return Request(tuple(map(without_auto_backbone, layers)), start)
+
+
+def without_auto_backbone(layer: Settings) -> Settings:
+    """Return a layer that leaves the backbone to those under it, where it would have left it to the data."""
+    return {name: value for name, value in layer.items() if (name, value) != ("backbone", "auto")}
+
+
+def settings_of(start: Classifier) -> Settings:
+    """Return what a fine-tuning run takes over from its model."""
+    model = start.model
+    settings: Settings = {"preset": "none", "model": model.name}
+    if isinstance(model.options, LayerOptions) and not isinstance(model.options, RoutingOptions):
+        # A control's width follows from its classes, and has to stay when those change.
+        settings["sized_for"] = model.classes
+    task = {name: value for name, value in start.calibration.task.settings.items() if value}
+    return settings | task | model.options.to_dict() | start.preprocessing.as_options()

@@ -1,0 +1,55 @@
+"""The third step: resolving the values that are still open.
+
+Each value follows from the others, whether those were typed or resolved, so typing one changes nothing else.
+"""
+
+import math
+from dataclasses import replace
+
+from capsulate.data import Manifest, choose_preprocessing
+from capsulate.models import model_options
+from capsulate.options.architecture import Options
+from capsulate.options.matrix import TrunkOptions
+from capsulate.options.recipe import MOST_EPOCHS, Recipe
+
+_SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
+_SMALL_DATA = 5_000
+_LEAST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_OF_A_HEAD = 4, 100, 25
+
+
+def options_of(recipe: Recipe) -> Options:
+    """Return the options of the recipe's model, checked, and with their defaults filled in."""
+    return model_options(recipe.model, recipe.architecture)
+
+
+def with_size(recipe: Recipe, manifest: Manifest, side: int) -> Recipe:
+    """Resolve the input's size: the images' own if they are small, and else their shape at an area of `side` squared."""
+    preprocessing = choose_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
+    return replace(recipe, size=(preprocessing.height, preprocessing.width))
+
+
+def with_fitted_trunk(recipe: Recipe) -> Recipe:
+    """Let the trunk's first stride grow with the input, and its first window with that stride."""
+    options = options_of(recipe)
+    if not isinstance(options, TrunkOptions) or not options.trunk_strides:
+        return recipe
+    assert recipe.size
+    fitted: dict[str, object] = {}
+    stride, *later_strides = options.trunk_strides
+    factor = min(round(math.sqrt(math.prod(recipe.size)) / _SIDE_PER_STRIDE), min(recipe.size) // options.smallest_side())
+    if factor > 1 and not recipe.trunk_strides:
+        stride *= factor
+        fitted["trunk_strides"] = (stride, *later_strides)
+    window = 2 * stride - 1  # which reaches the last pixel, whatever the side
+    if window > options.usual_window and not recipe.trunk_window:
+        fitted["trunk_window"] = window
+    return replace(recipe, architecture=recipe.architecture | fitted)
+
+
+def with_schedule(recipe: Recipe, training_images: int) -> Recipe:
+    """Resolve the number of epochs and the batch size."""
+    most = _MOST_EPOCHS_OF_A_HEAD if recipe.backbone else _MOST_EPOCHS
+    enough = min(max(math.ceil(recipe.images_to_see / training_images), _LEAST_EPOCHS), most)
+    epochs = recipe.epochs or (MOST_EPOCHS if recipe.minutes else enough)
+    batch_size = recipe.batch_size or (32 if training_images < _SMALL_DATA else 64)
+    return replace(recipe, epochs=epochs, batch_size=batch_size)

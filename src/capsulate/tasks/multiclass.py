@@ -1,0 +1,70 @@
+"""One label for each image. Labels are class numbers [N]."""
+
+from collections.abc import Callable, Sequence
+from typing import ClassVar
+
+from torch import Tensor
+from torch.nn import functional as F
+
+from capsulate.tasks.base import Curve, Task
+
+_LOG_TEMPERATURES = -7.0, 4.0  # the least and the most, as powers of ten
+
+
+class Multiclass(Task):
+    name = "multiclass"
+    settings: ClassVar[dict[str, bool]] = {"multi_label": False}
+    extra_metrics: ClassVar[dict[str, str]] = {}
+    cannot_reject = None
+
+    def cross_entropy(self, logits: Tensor, labels: Tensor, smoothing: float = 0.0) -> Tensor:
+        return F.cross_entropy(logits, labels, reduction="none", label_smoothing=smoothing)
+
+    def share_loss(self, log_shares: Tensor, labels: Tensor) -> Tensor:
+        return self.cross_entropy(log_shares, labels)
+
+    def scores(self, activation: Callable[[Tensor], Tensor], logits: Tensor) -> Tensor:
+        return activation(logits)
+
+    def fit(self, logits: Tensor, labels: Tensor) -> Curve:
+        """Find the temperature at which the softmax has the least cross-entropy.
+
+        The labels are smoothed as if one more image had gone wrong, or a faultless split would drive it to zero.
+        """
+        from scipy.optimize import brentq
+
+        logits, classes = logits.cpu().double(), logits.shape[1]
+        doubt = 1 / (len(labels) + 2)
+        targets = (1 - doubt) * F.one_hot(labels.cpu(), classes).double() + doubt / classes
+
+        def overconfidence(log_temperature: float) -> float:
+            """Return the slope of the loss in 1 / temperature. The loss is convex there, so this has one root."""
+            probabilities = (logits / 10**log_temperature).softmax(1)
+            return float(((probabilities - targets) * logits).sum())
+
+        least, most = _LOG_TEMPERATURES
+        if overconfidence(least) <= 0:
+            return Curve(10**least)
+        if overconfidence(most) >= 0:
+            return Curve(10**most)
+        return Curve(10 ** brentq(overconfidence, least, most, xtol=1e-7))
+
+    def probabilities(self, logits: Tensor, curve: Curve) -> Tensor:
+        return (logits / curve.temperature).softmax(1)
+
+    def decide(self, probabilities: Tensor, curve: Curve) -> Tensor:
+        return probabilities.argmax(1)
+
+    def decide_by_scores(self, scores: Tensor) -> Tensor:
+        return scores.argmax(1)
+
+    def name_decisions(
+        self, decisions: Tensor, probabilities: Tensor, classes: Sequence[str]
+    ) -> list[tuple[str, tuple[str, ...]]]:
+        return [(classes[number], (classes[number],)) for number in decisions.tolist()]
+
+    def renumber(self, labels: Tensor, places: Tensor, classes: int) -> Tensor:
+        return places[labels]
+
+    def exported_decisions(self, decisions: Tensor) -> dict[str, Tensor]:
+        return {}
