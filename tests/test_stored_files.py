@@ -1,5 +1,6 @@
 """Files that released versions wrote. They are never made again: a later version must open them as they are."""
 
+import csv
 import json
 import re
 import shutil
@@ -9,26 +10,76 @@ import numpy as np
 import pytest
 
 import capsulate
-from capsulate.inference import model_file
-from capsulate.sweeps import sweep
-from capsulate.training import state
 
-FORMATS = sorted(Path(__file__).with_name("fixtures").glob("format-*"))
+FIXTURES = Path(__file__).with_name("fixtures")
+FORMAT_1, FORMAT_2 = FIXTURES / "format-1", FIXTURES / "format-2"
+FORMATS = [FORMAT_1, FORMAT_2]
 MODELS = [file for folder in FORMATS for file in sorted(folder.glob("*.safetensors"))]
 of_each_format = pytest.mark.parametrize("stored", FORMATS, ids=lambda folder: folder.name)
 
+# Every stopped sweep began with these.
+SWEEP_SETTINGS = {"trunk": "stem", "trunk_widths": [4], "types": [2, 2, 2], "epochs": 2, "batch_size": 8}
 
-def test_the_present_format_has_its_files():
-    assert FORMATS[-1].name == f"format-{max(model_file.FORMAT, state.FORMAT, sweep.FORMAT)}"
+
+def read_json(path):
+    return json.loads(path.read_text(encoding="utf-8"))
+
+
+def read_rows(path):
+    return list(csv.DictReader(path.read_text(encoding="utf-8-sig").splitlines()))
+
+
+def labels_by_image(rows):
+    return {row["image"]: row["class"] for row in rows}
+
+
+def assert_ended_as_recorded(run, expected):
+    """Compare a finished run with what the version that began it gave.
+
+    Its final scores are not compared. A bias ahead of a BatchNorm learns from rounding errors alone, which leaves the
+    losses as they are but moves the scores of so short a run by about 0.01.
+    """
+    assert labels_by_image(read_rows(run.path / "validation.csv")) == expected["validation"], run.path
+    assert run.metrics["images"] == expected["images"], run.path
+    assert [epoch.train_loss for epoch in run.history] == pytest.approx(expected["losses"], rel=1e-3), run.path
+
+
+def assert_scales_each_image_alone(run):
+    """Format 2 read a 16-bit image of a narrow range with its darkest value as black and its brightest as white."""
+    levels = np.load(FORMAT_2 / "data/16-bit/narrow-uint16.npy")
+    stretched = np.round((levels - levels.min()) * (255 / np.ptp(levels))).astype(np.uint8)
+    from_levels, from_bytes = capsulate.load(run).predict([levels, stretched])
+    assert from_levels.scores == pytest.approx(from_bytes.scores, abs=1e-3), run.path
+
+
+@of_each_format
+def test_every_released_format_has_its_files(stored):
+    assert {file.stem for file in stored.glob("*.safetensors")} == set(read_json(stored / "expected.json"))
+    assert (stored / "stopped-run/state.safetensors").is_file()
+    assert stored.name == f"format-{read_json(stored / 'sweep/sweep.json')['format']}"
 
 
 @pytest.mark.parametrize("file", MODELS, ids=lambda file: f"{file.parent.name}/{file.stem}")
 def test_a_model_file_gives_its_old_answers(file):
-    expected = json.loads(file.with_name("expected.json").read_text())[file.stem]
+    expected = read_json(file.with_name("expected.json"))[file.stem]
     image = (np.arange(22 * 22).reshape(22, 22) * 37 % 256).astype(np.uint8)
     [prediction] = capsulate.load(file).predict(image)
     assert prediction.scores == pytest.approx(expected["scores"], abs=1e-4)
     assert prediction.probabilities == pytest.approx(expected["probabilities"], abs=1e-4)
+
+
+@pytest.mark.parametrize("name", read_json(FORMAT_2 / "models/expected.json"))
+def test_a_model_of_format_2_reads_images_and_decides_as_it_did(name):
+    recorded = read_json(FORMAT_2 / "models/expected.json")[name]
+    classifier = capsulate.load(FORMAT_2 / "models" / f"{name}.safetensors")
+    assert classifier.thresholds == pytest.approx(recorded["thresholds"])
+    for image, expected in recorded["predictions"].items():
+        file = FORMAT_2 / "data" / image
+        [prediction] = classifier.predict(np.load(file) if file.suffix == ".npy" else file)
+        assert prediction.scores == pytest.approx(expected["scores"], abs=1e-4), image
+        assert prediction.probabilities == pytest.approx(expected["probabilities"], abs=1e-4), image
+        assert prediction.familiarity == pytest.approx(expected["familiarity"], abs=1e-3), image
+        assert (prediction.label, list(prediction.labels)) == (expected["label"], expected["labels"]), image
 
 
 @of_each_format
@@ -56,12 +107,59 @@ def test_a_stopped_run_notices_an_edit(stored, key, value):
         capsulate.resume("run")
 
 
-def test_a_sweep_of_format_1_goes_on_with_the_defaults_of_its_time(photos):
-    Path("empty.toml").touch()
-    settings = {"out": "study", "types": (2, 3, 3), "epochs": 1, "controls": False, "report": False}
-    file = capsulate.sweep(photos, recipe="empty.toml", as_is=True, seeds=1, **settings).path / "sweep.json"
-    description = json.loads(file.read_text())
-    old = {key: value for key, value in description["settings"].items() if key not in ("inset", "finetune", "as_is")}
-    file.write_text(json.dumps(description | {"format": 1, "settings": old}))
-    for seeds in 2, 3:
-        assert [run.recipe.inset for run in capsulate.sweep(photos, seeds=seeds, **settings).runs] == [0] * seeds
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("arrays", None),
+        ("pictures", None),
+        ("multi-label", None),
+        ("backbone", "data/photos"),
+        ("scans-folder", "data/scans"),
+        ("scans-table", "data/scans.csv"),
+    ],
+)
+def test_a_stopped_run_of_format_2_ends_as_it_would_have(name, data):
+    shutil.copytree(FORMAT_2 / "data", "data")
+    shutil.copytree(FORMAT_2 / "stopped-runs" / name, "run")
+    run = capsulate.resume("run", data=data, report=False)
+    assert_ended_as_recorded(run, read_json(FORMAT_2 / "stopped-runs/expected.json")[name])
+    assert_scales_each_image_alone(run)
+
+
+@pytest.mark.parametrize(
+    ("name", "data", "settings"),
+    [
+        ("photos", "data/photos", {"folds": 2}),
+        ("scans-table", "data/scans.csv", {"folds": 3, "controls": False, "size": 18}),
+    ],
+    ids=["photos", "scans-table"],
+)
+def test_a_stopped_sweep_of_format_2_goes_on_with_the_same_folds(name, data, settings):
+    shutil.copytree(FORMAT_2 / "data", "data")
+    shutil.copytree(FORMAT_2 / "stopped-sweeps" / name, "study")
+    sweep = capsulate.sweep(data, out="study", report=False, **SWEEP_SETTINGS, **settings)
+
+    recorded = read_json(FORMAT_2 / "stopped-sweeps/expected.json")[name]
+    assert {run.path.name for run in sweep.runs} == set(recorded)
+    for run in sweep.runs:
+        expected = recorded[run.path.name]
+        assert_ended_as_recorded(run, expected)
+        assert_scales_each_image_alone(run)
+        configuration, fold = run.path.name.split("-seed0-fold")
+        predictions = read_rows(sweep.path / "evaluations" / configuration / "predictions.csv")
+        assert labels_by_image(row for row in predictions if row["fold"] == fold) == expected["test"]
+
+
+def test_a_stopped_sweep_of_format_1_goes_on_with_the_images_and_defaults_of_its_time():
+    """Format 1 trained on masks, split copies apart, and had no default augmentation."""
+    shutil.copytree(FORMAT_1 / "photos", "photos")
+    shutil.copytree(FORMAT_1 / "stopped-sweep", "study")
+    settings = {"iterations": ["212"], "val_fraction": 0.25, "controls": False, **SWEEP_SETTINGS}
+    capsulate.sweep("photos", out="study", seeds=3, report=False, **settings)
+    # The folder must keep its old rules after a newer version has written to it.
+    sweep = capsulate.sweep("photos", out="study", seeds=4, report=False, **settings)
+
+    recorded = read_json(FORMAT_1 / "stopped-sweep.json")
+    assert {run.path.name for run in sweep.runs} == set(recorded)
+    for run in sweep.runs:
+        assert_ended_as_recorded(run, recorded[run.path.name])
