@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from sources import load_source
 
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions
 from capsulate.errors import CapsulateError
 
 IMAGES, LABELS = np.zeros((4, 8, 8), np.uint8), np.array([1, 0, 1, 0])
@@ -11,7 +12,7 @@ IMAGES, LABELS = np.zeros((4, 8, 8), np.uint8), np.array([1, 0, 1, 0])
 def load(tmp_path):
     def load(arrays, **options):
         np.savez(tmp_path / "my data.npz", **arrays)
-        return load_dataset(tmp_path / "my data.npz", DataOptions(val_fraction=0, **options))
+        return load_source(tmp_path / "my data.npz", DataOptions(val_fraction=0, **options))
 
     return load
 
@@ -74,4 +75,4 @@ def test_arrays_have_no_groups(load):
 def test_a_truncated_file_is_named(tmp_path):
     (tmp_path / "cut.npz").write_bytes(b"PK\x03\x04")
     with pytest.raises(CapsulateError, match=r"Cannot read .*cut\.npz"):
-        load_dataset(tmp_path / "cut.npz", DataOptions())
+        load_source(tmp_path / "cut.npz", DataOptions())

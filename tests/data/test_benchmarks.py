@@ -7,15 +7,16 @@ import numpy as np
 import pytest
 import torch
 from scipy.io import savemat
+from sources import load_source
 from toys import QUICK, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.data import DataOptions, Preprocessing, load_dataset, load_split
+from capsulate.data import DataOptions, Preprocessing, load_split
 
 
 def test_multimnist_overlays_two_classes_of_one_split_and_draws_afresh(mnist):
-    dataset, generator = load_dataset("multimnist", DataOptions()), torch.Generator().manual_seed(0)
+    dataset, generator = load_source("multimnist", DataOptions()), torch.Generator().manual_seed(0)
     train = dataset.train
     again = dataset.redraw(train.images, train.labels, generator)
     assert train.shape[1:] == (1, 36, 36) and not torch.equal(again, train.images)
@@ -29,13 +30,13 @@ def test_multimnist_overlays_two_classes_of_one_split_and_draws_afresh(mnist):
             assert set(image.unique().tolist()) <= {0, first, second, min(255, first + second)}
             assert (image == first).sum() + (image == min(255, first + second)).sum() == side**2
             assert image[8 : 16 + side, 8 : 16 + side].sum() == image.sum()
-    assert load_dataset("multimnist", DataOptions(seed=3)).fingerprint() == dataset.fingerprint()
+    assert load_source("multimnist", DataOptions(seed=3)).fingerprint() == dataset.fingerprint()
     runs = [capsulate.train("multimnist", report=False, **QUICK | {"epochs": 1}) for _ in range(2)]
     assert weights_of(runs[0]) == weights_of(runs[1]) and runs[0].recipe.multi_label
 
 
 def test_without_the_real_affnist_an_imitation_bears_its_own_name(mnist, capsys):
-    dataset = load_dataset("affnist", DataOptions())
+    dataset = load_source("affnist", DataOptions())
     assert dataset.name == dataset.source == "affnist-imitation" and "imitation" in capsys.readouterr().err
     ink = dataset.test.images.sum((1, 2, 3)) / (100 * (100 + 10 * dataset.test.labels))
     assert 0.8**2 - 0.02 < ink.min() < 0.85 and 1.15 < ink.max() < 1.2**2 + 0.02
@@ -57,7 +58,7 @@ def test_the_real_affnist_is_read_row_after_row(mnist, data_home, noise, zipped)
     if zipped:
         with zipfile.ZipFile(folder / "test.mat.zip", "w") as archive:
             archive.write("test.mat")
-    dataset = load_dataset("affnist", DataOptions())
+    dataset = load_source("affnist", DataOptions())
     assert (dataset.name, dataset.test.labels.tolist()) == ("affnist", list(range(7)))
     np.testing.assert_array_equal(dataset.test.images[:, 0], images)
 
@@ -76,11 +77,11 @@ def smallnorb(data_home, noise):
 
 
 def test_smallnorb_and_its_novel_views(smallnorb, data_home):
-    whole = load_dataset("smallnorb", DataOptions(size=(96, 96), val_fraction=0))
+    whole = load_source("smallnorb", DataOptions(size=(96, 96), val_fraction=0))
     assert whole.classes == ("animal", "human", "airplane", "truck", "car")
     np.testing.assert_array_equal(whole.test.images, smallnorb)
     for name, familiar in ("azimuth", {"300", "320", "340", "0", "20", "40"}), ("elevation", {"30", "35", "40"}):
-        train = load_dataset(f"smallnorb-{name}", DataOptions(val_fraction=0)).train
+        train = load_source(f"smallnorb-{name}", DataOptions(val_fraction=0)).train
         assert (train.shape, set(train.columns[name])) == ((54, 2, 48, 48), familiar)
         assert (
             load_split(f"smallnorb-{name}", Preprocessing(8, 8, 2), whole.classes).columns["view"] == "novel"
@@ -88,4 +89,4 @@ def test_smallnorb_and_its_novel_views(smallnorb, data_home):
     file = next((data_home / "smallnorb").glob("*testing-info*"))
     file.write_bytes(gzip.compress(gzip.decompress(file.read_bytes())[:-4]))
     with pytest.raises(CapsulateError, match="not a complete file of smallNORB"):
-        load_dataset("smallnorb", DataOptions())
+        load_source("smallnorb", DataOptions())

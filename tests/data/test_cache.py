@@ -7,23 +7,24 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 from layouts import class_folders, image
+from sources import load_source
 from toys import QUICK, patterns, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.data import DataOptions, cache, decoded as holding, load_dataset
+from capsulate.data import DataOptions, cache, decoded
 
 
 @pytest.fixture
 def shelf(tmp_path, monkeypatch):
     monkeypatch.setenv("CAPSULATE_CACHE", str(tmp_path / "cache"))
-    monkeypatch.setattr(holding, "_SHARE_OF_MEMORY", 0)
-    monkeypatch.setattr(holding, "_BYTES_AT_ONCE", 20_000)
+    monkeypatch.setattr(decoded, "_SHARE_OF_MEMORY", 0)
+    monkeypatch.setattr(decoded, "_BYTES_AT_ONCE", 20_000)
     return lambda: sorted(path for path in (tmp_path / "cache").iterdir() if path.suffix != ".lock")
 
 
 def forbid_decoding(monkeypatch):
-    monkeypatch.setattr(holding, "decode_into", lambda *_: pytest.fail("It decodes."))
+    monkeypatch.setattr(decoded, "decode_into", lambda *_: pytest.fail("It decodes."))
 
 
 @pytest.mark.parametrize("kind", ["files", "arrays"])
@@ -36,22 +37,22 @@ def test_training_gives_the_same_bits_as_from_memory(photos, request, kind):
 
 
 def test_files_are_decoded_once_for_any_seed_and_as_a_resumed_run_reads_them(photos, shelf, monkeypatch):
-    first = load_dataset(photos, DataOptions())
-    assert isinstance(first.train.held, np.memmap)
+    first = load_source(photos, DataOptions())
+    assert isinstance(first.train.pixels, np.memmap)
     forbid_decoding(monkeypatch)
-    assert load_dataset(photos, DataOptions(**first.preprocessing.as_options())).fingerprint() == first.fingerprint()
-    assert load_dataset(photos, DataOptions(seed=1)).fingerprint() != first.fingerprint()
+    assert load_source(photos, DataOptions(**first.preprocessing.as_options())).fingerprint() == first.fingerprint()
+    assert load_source(photos, DataOptions(seed=1)).fingerprint() != first.fingerprint()
 
 
 def test_a_changed_file_renews_the_cache_and_an_unreadable_one_is_still_named(root, shelf, monkeypatch):
     (class_folders(root, 5) / "moss/1.png").write_bytes(b"broken")
-    before, files = load_dataset(root, DataOptions()), shelf()
+    before, files = load_source(root, DataOptions()), shelf()
     image(root / "fern/0.png", 2)
-    after = load_dataset(root, DataOptions())
+    after = load_source(root, DataOptions())
     assert after.fingerprint() != before.fingerprint()
     assert len(shelf()) == len(files) == 1
     forbid_decoding(monkeypatch)
-    assert [name for name, _ in load_dataset(root, DataOptions()).skipped] == [str(root / "moss/1.png")]
+    assert [name for name, _ in load_source(root, DataOptions()).skipped] == [str(root / "moss/1.png")]
 
 
 @pytest.mark.parametrize("fault", [KeyboardInterrupt(), OSError(errno.ENOSPC, "No space left on device")])
@@ -62,16 +63,16 @@ def test_a_stop_or_a_full_disk_leaves_no_file(root, shelf, monkeypatch, fault):
 
     monkeypatch.setattr(cache, "_write", write)
     with pytest.raises((CapsulateError, KeyboardInterrupt), match=r"No space left.*CAPSULATE_CACHE|^$"):
-        load_dataset(class_folders(root, 5), DataOptions())
+        load_source(class_folders(root, 5), DataOptions())
     assert not shelf()
 
 
 def test_what_a_kill_or_damage_leaves_is_replaced(root, shelf):
-    expected = load_dataset(class_folders(root, 5), DataOptions()).fingerprint()
+    expected = load_source(class_folders(root, 5), DataOptions()).fingerprint()
     [file] = shelf()
     file.with_suffix(".partial").write_bytes(half := file.read_bytes()[:9000])
     file.write_bytes(half)
-    assert load_dataset(root, DataOptions()).fingerprint() == expected
+    assert load_source(root, DataOptions()).fingerprint() == expected
     assert shelf() == [file]
 
 
@@ -79,4 +80,4 @@ def test_too_little_disk_is_refused_before_decoding(root, shelf, monkeypatch):
     monkeypatch.setattr(shutil, "disk_usage", lambda _: SimpleNamespace(free=1e8))
     forbid_decoding(monkeypatch)
     with pytest.raises(CapsulateError, match=r"0\.8 GB of disk space.*--size"):
-        load_dataset(class_folders(root, 5), DataOptions(size=(4096, 4096)))
+        load_source(class_folders(root, 5), DataOptions(size=(4096, 4096)))

@@ -6,9 +6,10 @@ import unicodedata
 import numpy as np
 import pytest
 from layouts import CLASSES, class_folders, image, loose, mask, pixels, table
+from sources import load_source
 
 from capsulate import CapsulateError
-from capsulate.data import DataOptions, load_dataset, summarize
+from capsulate.data import DataOptions, summarize
 
 DRAWN, NUMBERS = {"train": 9, "val": 1}, ("0", "1", "2")
 
@@ -16,7 +17,7 @@ DRAWN, NUMBERS = {"train": 9, "val": 1}, ("0", "1", "2")
 @pytest.fixture
 def check(capsys):
     def check(source, counts=DRAWN, classes=CLASSES, says="", **options):
-        dataset = load_dataset(source, DataOptions(**options))
+        dataset = load_source(source, DataOptions(**options))
         assert dataset.classes == classes
         assert summarize(dataset).counts == {split: (count,) * len(classes) for split, count in counts.items()}
         for split in dataset.splits.values():
@@ -101,7 +102,7 @@ def test_the_same_names_in_the_folder_of_each_split(root, check):
         for name, kind in loose(root / split, count)
     ]
     dataset = check(table(root / "all.csv", [["file", "label", "Usage"], *rows]), DRAWN | {"test": 3})
-    assert not dataset.copies.sets
+    assert not dataset.duplicates.sets
 
 
 def test_pixels_in_one_column(root, check):
@@ -171,7 +172,7 @@ def test_a_folder_that_holds_a_copy_of_itself(root, check, name):
     class_folders(root, 10, CLASSES[:2])
     class_folders(root / name, 10, CLASSES[:2])
     check(root, classes=CLASSES[:2], says=f"{name}: it holds the class folders again")
-    assert name in load_dataset(root, DataOptions(as_is=True)).classes
+    assert name in load_source(root, DataOptions(as_is=True)).classes
 
 
 @pytest.mark.parametrize(
@@ -211,16 +212,16 @@ def test_labels_that_are_made_of_others_are_refused(root, joint):
     rows = [[f"{name}.png", labels[int(name) % 5]] for name, _ in loose(root / "train_images", 17)[:50]]
     file = table(root / "train.csv", [["image", "labels"], *rows])
     with pytest.raises(CapsulateError, match="20 rows have several labels"):
-        load_dataset(file, DataOptions())
-    assert len(load_dataset(file, DataOptions(as_is=True)).classes) == 5
-    several = load_dataset(file, DataOptions(multi_label=True, val_fraction=0))
+        load_source(file, DataOptions())
+    assert len(load_source(file, DataOptions(as_is=True)).classes) == 5
+    several = load_source(file, DataOptions(multi_label=True, val_fraction=0))
     assert (several.classes, several.train.labels.sum(0).tolist()) == (CLASSES, [20, 30, 20])
 
 
 def test_folders_named_after_others_get_a_warning_and_ordinary_names_none(root, check, capsys):
     classes = "fern", "fern_moss", "moss"
     check(class_folders(root / "a", 10, classes), classes=classes, says="10 images seem to have several labels")
-    load_dataset(class_folders(root / "b", 2, ("apple", "apple pie", "pork pie")), DataOptions())
+    load_source(class_folders(root / "b", 2, ("apple", "apple pie", "pork pie")), DataOptions())
     assert not capsys.readouterr().err
 
 

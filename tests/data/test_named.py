@@ -14,8 +14,9 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from sources import load_source
 
-from capsulate.data import SAMPLE, DataOptions, Preprocessing, load_dataset, summarize
+from capsulate.data import SAMPLE, DataOptions, Preprocessing, summarize
 from capsulate.data.readers.named import NAMED
 from capsulate.errors import CapsulateError
 
@@ -60,7 +61,7 @@ def digits(served, noise):
 
 
 def test_the_sample_is_balanced_small_and_credited():
-    dataset = load_dataset(SAMPLE, DataOptions())
+    dataset = load_source(SAMPLE, DataOptions())
     assert summarize(dataset).counts == {"train": (630,) * 10, "val": (70,) * 10, "test": (200,) * 10}
     assert (dataset.source, dataset.preprocessing) == ("sample", Preprocessing(28, 28, 1))
     assert dataset.classes[dataset.test.labels[0]] == "Ankle boot"
@@ -72,11 +73,11 @@ def test_the_sample_is_balanced_small_and_credited():
 @pytest.mark.parametrize(("name", "second_class"), [("mnist", "1"), ("fashion-mnist", "Trouser")])
 def test_a_download_happens_once(publish, served, digits, name, second_class):
     publish(name)
-    dataset = load_dataset(name, ALL)
+    dataset = load_source(name, ALL)
     np.testing.assert_array_equal(dataset.train.images[:, 0], digits)
     assert (dataset.test.labels.tolist(), dataset.classes[1]) == ([*range(10)] * 2, second_class)
     shutil.rmtree(served)
-    assert load_dataset(name.upper(), ALL).fingerprint() == dataset.fingerprint()
+    assert load_source(name.upper(), ALL).fingerprint() == dataset.fingerprint()
 
 
 @pytest.mark.parametrize(
@@ -86,7 +87,7 @@ def test_a_bad_download_leaves_nothing(publish, served, digits, data_home, spoil
     publish("mnist")
     spoil(served / "train-images-idx3-ubyte.gz")
     with pytest.raises(CapsulateError, match=cause):
-        load_dataset("mnist", ALL)
+        load_source("mnist", ALL)
     assert not list((data_home / "mnist").iterdir())
 
 
@@ -97,7 +98,7 @@ def test_offline_one_message_says_which_files_go_where(publish, served, digits, 
         deaf.bind(("127.0.0.1", 0))
         publish("mnist", deaf.getsockname()[1])
         with pytest.raises(CapsulateError, match="connection failed") as caught:
-            load_dataset("mnist", ALL)
+            load_source("mnist", ALL)
     first, *addresses = str(caught.value).splitlines()
     assert str(data_home / "mnist") in first
     assert [address.split("/")[-1][:12] for address in addresses] == ["train-images", "train-labels", "t10k-images-"]
@@ -108,15 +109,14 @@ def test_files_in_place_are_judged_by_their_format(served, digits, data_home):
     for file in served.iterdir():
         (data_home / "mnist" / file.stem.replace("-idx", ".idx")).write_bytes(gzip.decompress(file.read_bytes()))
     for source in ("mnist", data_home / "mnist"):
-        np.testing.assert_array_equal(load_dataset(source, ALL).test.images[:, 0], digits)
+        np.testing.assert_array_equal(load_source(source, ALL).test.images[:, 0], digits)
     cut = data_home / "mnist" / "train-images.idx3-ubyte"
     cut.write_bytes(cut.read_bytes()[:-1])
     with pytest.raises(CapsulateError, match=r"train-images\.idx3-ubyte: it is not a complete"):
-        load_dataset("mnist", ALL)
+        load_source("mnist", ALL)
 
 
-def test_cifar_is_unpacked_and_read_by_planes(publish, served, noise, monkeypatch):
-    monkeypatch.setattr(tarfile.TarFile, "extractall", lambda self, path: None)  # without a filter, as in Python 3.11.2
+def test_cifar_is_unpacked_and_read_by_planes(publish, served, noise):
     images = noise(10, 3, 32, 32)
     batch = b"".join(bytes([label]) + image.tobytes() for label, image in enumerate(images))
     with tarfile.open(served / "cifar-10-binary.tar.gz", "w:gz") as archive:
@@ -125,7 +125,7 @@ def test_cifar_is_unpacked_and_read_by_planes(publish, served, noise, monkeypatc
             member.size = len(batch)
             archive.addfile(member, io.BytesIO(batch))
     publish("cifar-10")
-    dataset = load_dataset("cifar10", ALL)
+    dataset = load_source("cifar10", ALL)
     np.testing.assert_array_equal(dataset.test.images, images)
     assert (len(dataset.train), dataset.classes[dataset.test.labels[3]]) == (50, "cat")
 
@@ -136,15 +136,15 @@ def test_belgium_is_checked_by_its_image_counts(publish, served, root, write, da
         shutil.make_archive(served / f"BelgiumTSC_{part}", "zip", root, part)
     publish("belgium-tsc")
     with pytest.raises(CapsulateError, match="4 images, not 4575"):
-        load_dataset("belgium-tsc", ALL)
+        load_source("belgium-tsc", ALL)
     assert [path.name for path in (data_home / "belgium-tsc").iterdir()] == ["BelgiumTSC_Training.zip"]
     publish("belgium-tsc", images=4)
-    assert load_dataset("belgium-tsc", ALL).test.images.shape == (4, 3, 40, 40)
+    assert load_source("belgium-tsc", ALL).test.images.shape == (4, 3, 40, 40)
 
 
 def test_yale_says_where_its_folder_goes(data_home):
     with pytest.raises(CapsulateError, match=f"CroppedYale in {data_home / 'yale-b'}"):
-        load_dataset("yale-b", ALL)
+        load_source("yale-b", ALL)
 
 
 def test_a_download_that_breaks_off_is_tried_again(publish, digits, monkeypatch):
@@ -156,4 +156,4 @@ def test_a_download_that_breaks_off_is_tried_again(publish, digits, monkeypatch)
 
     monkeypatch.setattr(SimpleHTTPRequestHandler, "copyfile", breaking)
     publish("mnist")
-    np.testing.assert_array_equal(load_dataset("mnist", ALL).train.images[:, 0], digits)
+    np.testing.assert_array_equal(load_source("mnist", ALL).train.images[:, 0], digits)

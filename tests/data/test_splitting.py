@@ -1,7 +1,8 @@
 import numpy as np
 import pytest
+from sources import load_source
 
-from capsulate.data import DataOptions, load_dataset, summarize
+from capsulate.data import DataOptions, summarize
 from capsulate.errors import CapsulateError
 
 
@@ -10,7 +11,7 @@ def load(tmp_path):
     labels = np.repeat([0, 1, 2], [3000, 1000, 2])
     images = np.zeros((len(labels), 5, 5), np.uint8)
     np.savez(tmp_path / "a.npz", x_train=images, y_train=labels, x_test=images[:500], y_test=labels[:500])
-    return lambda **options: load_dataset(tmp_path / "a.npz", DataOptions(**options))
+    return lambda **options: load_source(tmp_path / "a.npz", DataOptions(**options))
 
 
 def test_validation_is_stratified_seeded_and_apart(load):
@@ -42,20 +43,20 @@ def test_a_limit_below_the_classes_is_refused(load):
 @pytest.mark.parametrize("seed", range(3))
 def test_groups_stay_on_one_side_and_every_class_trains(root, write, seed):
     write(*(f"{c}/patient{p}_{v}.png" for c in "ab" for p in range(10) for v in range(2)), "rare/patient3_0.png")
-    dataset = load_dataset(root, DataOptions(group=r"patient(\d+)", val_fraction=0.3, seed=seed))
+    dataset = load_source(root, DataOptions(group=r"patient(\d+)", val_fraction=0.3, seed=seed))
     train, val = ({name[-7] for name in split.names} for split in (dataset.train, dataset.val))
     assert (len(val), train & val, dataset.classes) == (3, set(), ("a", "b", "rare"))
 
 
 def test_one_group_leaves_no_validation(root, fill, capsys):
     fill({"a": 3, "b": 3})
-    assert load_dataset(root, DataOptions(group="(png)")).val is None
+    assert load_source(root, DataOptions(group="(png)")).val is None
     assert "no validation split" in capsys.readouterr().err
 
 
 def test_groups_that_cross_given_splits_are_reported(root, fill, capsys):
     fill({"train/a": 3, "train/b": 3, "val/a": 2})
-    assert len(load_dataset(root, DataOptions(group=r"(\d)\.png")).val) == 2
+    assert len(load_source(root, DataOptions(group=r"(\d)\.png")).val) == 2
     assert "train and val splits share 2 of the groups" in capsys.readouterr().err
 
 
@@ -71,7 +72,7 @@ def test_groups_that_cross_given_splits_are_reported(root, fill, capsys):
 def test_options_that_cannot_act_are_refused(root, fill, folder, options, cause):
     fill({"train/a": 2, "train/b": 2, "val/a": 1})
     with pytest.raises(CapsulateError, match=cause):
-        load_dataset(root / folder, DataOptions(**options))
+        load_source(root / folder, DataOptions(**options))
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 import pytest
+from sources import load_source
 
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions
 from capsulate.errors import CapsulateError
 
 
@@ -10,7 +11,7 @@ def load(root, write):
 
     def load(text, encoding="utf-8", **options):
         (root / "labels.CSV").write_bytes(text.format(root=root).encode(encoding))
-        return load_dataset(root / "labels.CSV", DataOptions(**{"val_fraction": 0} | options))
+        return load_source(root / "labels.CSV", DataOptions(**{"val_fraction": 0} | options))
 
     return load
 

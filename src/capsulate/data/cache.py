@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import IO, NamedTuple
 
 import numpy as np
+import platformdirs
 from filelock import FileLock
 from numpy.typing import NDArray
 
@@ -21,18 +22,15 @@ Shape = tuple[int, ...]
 _REMEDY = "Make room, name another folder in CAPSULATE_CACHE, or use a smaller --size, --color grey or --limit."
 
 
-class Held(NamedTuple):
+class Pixels(NamedTuple):
     images: NDArray[np.uint8]  # [M, *held_shape]
     reasons: dict[int, str]  # for those that could not be read
 
 
 @contextmanager
-def cache_folder(usual: str | None = None) -> Iterator[Path]:
-    """It exists, and a failure to write there gets a message. `usual` stands in for the user's cache folder."""
-    if not (chosen := os.environ.get("CAPSULATE_CACHE") or usual):
-        import pooch
-
-        chosen = str(pooch.os_cache("capsulate") / "decoded")
+def cache_folder() -> Iterator[Path]:
+    """Yield the folder, which exists. A failure to write there gets a message."""
+    chosen = os.environ.get("CAPSULATE_CACHE") or platformdirs.user_cache_path("capsulate") / "decoded"
     folder = Path(chosen).expanduser().absolute()
     try:
         folder.mkdir(parents=True, exist_ok=True)
@@ -49,7 +47,7 @@ def require_disk(folder: Path, shape: Shape) -> None:
         )
 
 
-def mapped_once(shape: Shape, pieces: Iterable[Held]) -> Held:
+def mapped_once(shape: Shape, pieces: Iterable[Pixels]) -> Pixels:
     """In a file that goes with the process."""
     with cache_folder() as folder, tempfile.TemporaryFile(dir=folder) as file:
         require_disk(folder, shape)
@@ -67,12 +65,12 @@ class DiskCache:
     def path(self, kind: str) -> Path:
         return self.folder / f"{self.source}-{self.version}-{kind}.images"
 
-    def find(self, kind: str, shape: Shape) -> Held | None:
+    def find(self, kind: str, shape: Shape) -> Pixels | None:
         with suppress(FileNotFoundError, ValueError), self.path(kind).open("rb") as file:
             return _mapped(file, shape)
         return None
 
-    def make(self, kind: str, shape: Shape, pieces: Iterable[Held]) -> Held:
+    def make(self, kind: str, shape: Shape, pieces: Iterable[Pixels]) -> Pixels:
         """It gets its name only when it is whole."""
         for old in self.folder.glob(f"{self.source}-*"):
             if not (old.name.startswith(f"{self.source}-{self.version}-") and old.suffix == ".images"):
@@ -95,7 +93,7 @@ def discard(path: Path) -> None:
         path.unlink()
 
 
-def _write(file: IO[bytes], pieces: Iterable[Held]) -> None:
+def _write(file: IO[bytes], pieces: Iterable[Pixels]) -> None:
     """Not through a map, where a full disk would be a signal and no error."""
     reasons: dict[int, str] = {}
     for piece in pieces:
@@ -105,7 +103,7 @@ def _write(file: IO[bytes], pieces: Iterable[Held]) -> None:
     file.flush()
 
 
-def _mapped(file: IO[bytes], shape: Shape) -> Held:
+def _mapped(file: IO[bytes], shape: Shape) -> Pixels:
     file.seek(math.prod(shape))
     reasons = dict(json.load(file))
-    return Held(np.memmap(file, np.uint8, "r", shape=shape), reasons)
+    return Pixels(np.memmap(file, np.uint8, "r", shape=shape), reasons)

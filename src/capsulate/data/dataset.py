@@ -2,55 +2,64 @@
 
 import math
 import zlib
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsulate.data.duplicates import Duplicates
+from capsulate.data.classes import label_tensor
+from capsulate.data.duplicates import Duplicates, describe_leaks
+from capsulate.data.manifest import Indices, Manifest, Redraw, picked
+from capsulate.data.notices import Notice, Skipped
 from capsulate.data.preprocessing import Preprocessing
 
 _BYTES_AT_ONCE = 2**24
-
-# For a benchmark that is drawn afresh: from held images and their labels to others with the same labels.
-Redraw = Callable[[Tensor, Tensor, torch.Generator], Tensor]
-
-
-class Skipped(NamedTuple):
-    name: str
-    reason: str
 
 
 @dataclass(frozen=True, eq=False)
 class Split:
     """Hands out images by index, as uint8 [N, *held_shape]."""
 
-    held: NDArray[np.uint8]
+    pixels: NDArray[np.uint8]
     """The images of all splits, in memory or in a mapped file."""
     rows: NDArray[np.intp]
     """[N]: which of those are this split's."""
     labels: Tensor
-    """int64 [N], positions in the list of classes; or, with several labels, [N, classes] of 0 and 1."""
+    """int64 [N], positions among the classes; or, with several labels, [N, classes] of 1, 0 and -1 for uncertain."""
     names: tuple[str, ...]
     """A stable name for each image: its relative path, or such as `train/123` for an array."""
     groups: NDArray[Any] | None = None
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
     """What else a table says of each image, by heading."""
 
+    @classmethod
+    def of(cls, manifest: Manifest, indices: Indices, pixels: NDArray[np.uint8], rows: Indices) -> "Split":
+        """Return these images of a manifest. `rows` gives the row of `pixels` for every image of the manifest."""
+        groups = manifest.groups_at(indices)
+        columns = {heading: picked(cells, indices) for heading, cells in manifest.columns.items()}
+        return cls(
+            pixels,
+            rows[indices],
+            label_tensor(manifest, indices),
+            tuple(picked(manifest.names, indices)),
+            None if groups is None else np.array(groups, object),
+            {heading: np.array(cells, object) for heading, cells in columns.items() if None not in cells},
+        )
+
     def __len__(self) -> int:
         return len(self.names)
 
     def __getitem__(self, indices: Tensor | slice | int) -> Tensor:
         rows = self.rows[indices.cpu().numpy() if isinstance(indices, Tensor) else indices]
-        return torch.from_numpy(np.ascontiguousarray(self.held[np.asarray(rows)]))
+        return torch.from_numpy(np.ascontiguousarray(self.pixels[np.asarray(rows)]))
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return len(self), *self.held.shape[1:]
+        return len(self), *self.pixels.shape[1:]
 
     @property
     def images(self) -> Tensor:
@@ -65,7 +74,8 @@ class Split:
         """[N]: one over the size of each image's class, or of its rarest one. Images without a label are a class."""
         if self.labels.ndim == 1:
             return 1 / self.labels.bincount()[self.labels]
-        rows = torch.cat([self.labels, 1 - self.labels.amax(1, keepdim=True)], 1)
+        present = self.labels.clamp_min(0)
+        rows = torch.cat([present, 1 - present.amax(1, keepdim=True)], 1)
         return (rows / rows.sum(0).clamp_min(1)).amax(1)
 
     def at_most(self, count: int) -> "Split":
@@ -91,18 +101,33 @@ class Split:
 
 @dataclass(frozen=True, eq=False)
 class Dataset:
-    name: str
-    """Short, and safe as part of a folder's name."""
-    source: str
-    """The dataset's name or absolute path, which loads it again."""
-    classes: tuple[str, ...]
+    manifest: Manifest
+    """Settled, so that it loads these very splits again."""
     preprocessing: Preprocessing
     train: Split
     val: Split | None
     test: Split | None
-    skipped: tuple[Skipped, ...] = ()
-    copies: Duplicates = field(default_factory=Duplicates)
+    duplicates: Duplicates
     redraw: Redraw | None = None
+    notices: tuple[Notice, ...] = ()
+    """What loading has to say. The notices of the scan are the manifest's."""
+
+    @property
+    def name(self) -> str:
+        return self.manifest.name
+
+    @property
+    def source(self) -> str:
+        return self.manifest.source
+
+    @property
+    def classes(self) -> tuple[str, ...]:
+        return self.manifest.classes
+
+    @property
+    def skipped(self) -> tuple[Skipped, ...]:
+        """What the scan skipped, and then the images that could not be read."""
+        return self.manifest.skipped
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -112,7 +137,7 @@ class Dataset:
 
     def leaks(self) -> str:
         """What there is to say of its copies, which may be nothing."""
-        return " ".join(self.copies.sentences({name: len(split) for name, split in self.splits.items()}))
+        return describe_leaks(self.manifest)
 
     def fingerprint(self) -> str:
         """A checksum that changes with the classes, or with any pixel or label of any split."""
@@ -126,5 +151,5 @@ class Dataset:
 
 
 def rows_of(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
-    """[N, classes], of class numbers [N] or of such rows."""
-    return labels.astype(bool) if labels.ndim == 2 else np.equal(labels[:, None], np.arange(classes))
+    """[N, classes], of class numbers [N] or of such rows, in which an uncertain cell counts as false."""
+    return np.asarray(labels == 1 if labels.ndim == 2 else labels[:, None] == np.arange(classes))

@@ -3,12 +3,13 @@
 import math
 import statistics
 from contextlib import suppress
+from pathlib import Path
 
 import numpy as np
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Part
 from capsulate.data.decoding import quiet_pillow
+from capsulate.data.manifest import Manifest
+from capsulate.data.notices import Notice, note
 from capsulate.data.pixels import UnreadableImageError, upright_size
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.options.data import DataOptions
@@ -21,42 +22,57 @@ _LONGEST_ASPECT = 4
 
 
 def choose_preprocessing(
-    catalog: Catalog, options: DataOptions, min_side: int, side: int = USUAL_SIDE
+    manifest: Manifest, options: DataOptions, min_side: int, side: int = USUAL_SIDE
 ) -> Preprocessing:
-    """Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey."""
-    usual, train = catalog.usual, catalog.parts["train"]
+    """Return what `options` ask for, and what suits the training images where they leave it open.
+
+    Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey.
+    """
+    return explain_preprocessing(manifest, options, min_side, side)[0]
+
+
+def explain_preprocessing(
+    manifest: Manifest, options: DataOptions, min_side: int, side: int = USUAL_SIDE
+) -> tuple[Preprocessing, list[Notice]]:
+    """Return the result of `choose_preprocessing`, and what there is to say of it."""
+    usual = manifest.usual
+    notices = []
     if options.size:
         height, width = options.size
     else:
-        size = (usual.height, usual.width) if usual else _suitable_size(_sizes(train), side)
+        size = (usual.height, usual.width) if usual else _suitable_size(_sizes(manifest), side)
         least = max(min(size), min_side)
-        height, width = (each * least // min(size) for each in size)
+        height, width = (length * least // min(size) for length in size)
         if least > min(size):
-            console.notify(
-                f"The network cannot read {size[0]}×{size[1]}, so the images are enlarged to {height}×{width}."
-            )
-    if options.color != "auto":
-        channels = 1 if options.color == "grey" else 3
-    elif usual:
-        channels = usual.channels
-    else:
-        channels = train.images.shape[3] if isinstance(train.images, np.ndarray) else 3
-    return Preprocessing(height, width, channels, options.fit or (usual.fit if usual else "stretch"), options.margin)
+            text = f"The network cannot read {size[0]}×{size[1]}, so the images are enlarged to {height}×{width}."
+            notices.append(note(text))
+    channels = {"auto": source_channels(manifest), "grey": 1, "rgb": 3}[options.color]
+    fit = options.fit or (usual.fit if usual else "stretch")
+    return Preprocessing(height, width, channels, fit, options.margin), notices
 
 
-def typical_side(part: Part) -> float:
-    """Of a square with the median image's area."""
-    return math.sqrt(statistics.median([height * width for height, width in _sizes(part)] or [0]))
+def source_channels(manifest: Manifest) -> int:
+    """Return the channels of a known dataset or of one array of training images. Anything else counts as 3."""
+    if manifest.usual:
+        return manifest.usual.channels
+    store = manifest.stores[0]
+    return int(store.shape[3]) if isinstance(store, np.ndarray) else 3
 
 
-def _sizes(part: Part) -> list[tuple[int, int]]:
-    if isinstance(part.images, np.ndarray):
-        return [(part.images.shape[1], part.images.shape[2])]
+def typical_side(manifest: Manifest) -> float:
+    """Return the side of a square with the median training image's area."""
+    return math.sqrt(statistics.median([height * width for height, width in _sizes(manifest)] or [0]))
+
+
+def _sizes(manifest: Manifest) -> list[tuple[int, int]]:
+    """Return the height and width of some training images, from all over the split."""
+    train = manifest.indices("train")
     sizes = []
     with quiet_pillow():
-        for row in part.rows[:: len(part) // _PROBED_FILES + 1]:
+        for index in train[:: len(train) // _PROBED_FILES + 1].tolist():
+            image = manifest.image(index)
             with suppress(UnreadableImageError):  # Decoding will name it.
-                sizes.append(upright_size(part.images[row]))
+                sizes.append(upright_size(image) if isinstance(image, Path) else (image.shape[0], image.shape[1]))
     return sizes
 
 

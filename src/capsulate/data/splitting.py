@@ -1,200 +1,259 @@
-"""Seeded, stratified choices of the images that train and those that validate."""
+"""Seeded, stratified choices of the images that train, validate and test.
 
-import re
+`draw_split` runs before any image is decoded, and `settle_split` after it, once the duplicates can be found.
+"""
+
 from collections import Counter, defaultdict
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Part, SplitName
-from capsulate.data.near_duplicates import components
+from capsulate.data.duplicates import drop_duplicates, record_duplicates
+from capsulate.data.groups import warnings_of_shared_groups, with_groups
+from capsulate.data.manifest import Indices, LeftOut, Manifest
+from capsulate.data.near_duplicates import components, find_copies
+from capsulate.data.notices import Notice, warning
 from capsulate.errors import CapsulateError
-from capsulate.options.data import DataOptions, UnfitOptionError
+from capsulate.options.data import DataOptions
 from capsulate.validation import require
 
-Parts = dict[SplitName, Part]
+Mask = NDArray[np.bool_]
 
 _LEAST_VALIDATION_CAP = 200
 
 
-def choose_parts(catalog: Catalog, options: DataOptions) -> Parts:
-    """Before any image is decoded. Folds wait until the copies are known, and leave the data's own test split alone."""
-    parts = grouped(catalog, options.group)
+def draw_split(manifest: Manifest, options: DataOptions) -> tuple[Manifest, list[Notice]]:
+    """Choose the images to decode, and draw a validation split if the data has none.
+
+    Folds wait until the duplicates are known, and leave the data's own test split alone.
+    """
+    manifest = with_groups(manifest, options.group)
+    parts = manifest.parts()
+    notices = []
     if options.group is not None:
         if not options.val_fraction and len(parts) == 1 and not options.folds:
             raise CapsulateError("--group has no effect with --val-fraction 0. Leave one of them out.")
-        _warn_of_shared_groups(parts)
+        notices += warnings_of_shared_groups(manifest)
     if options.folds:
-        return {split: part for split, part in parts.items() if split != "test"}
+        return manifest.without(manifest.indices("test"), LeftOut.UNUSED_SPLIT), notices
     if "val" in parts and options.val_fraction != DataOptions.val_fraction:
         raise CapsulateError("--val-fraction has no effect on data with its own validation split. Leave it out.")
-    return _drawn(parts, options, np.random.default_rng(options.seed))
+    random = np.random.default_rng(options.seed)
+    drawn, more = _draw(manifest, manifest.groups_at(parts["train"]), options, random)
+    return drawn, notices + more
 
 
-def keep_copies_together(parts: Parts, sets: NDArray[np.intp], options: DataOptions) -> Parts:
-    """Draw again those sets of copies, by held row, that a drawn validation split has torn."""
-    both = parts["train"] + parts["val"]
-    units, validates = _units(both, sets), np.arange(len(both)) >= len(parts["train"])
+def settle_split(
+    manifest: Manifest, pixels: NDArray[np.uint8], rows: Indices, options: DataOptions
+) -> tuple[Manifest, list[Notice]]:
+    """Find the duplicates, keep them on one side, and give every image its final split.
+
+    Args:
+        manifest: From `draw_split`, with its unreadable images left out.
+        pixels: The decoded images, [M, C, H, W].
+        rows: [N], the row of `pixels` for each image of the manifest.
+        options: Those that `draw_split` had.
+
+    Returns:
+        The manifest, whose images may be in another order, and its notices.
+    """
+    order = _in_order_of_splits(manifest)
+    manifest, rows = manifest.take(order), rows[order]
+    used = manifest.indices()
+    sets = np.zeros(len(manifest), np.intp)
+    sets[used] = find_copies(pixels, rows[used])[rows[used]]
+
+    notices: list[Notice] = []
+    if options.folds:
+        manifest, notices = _draw_fold(manifest, sets, options)
+    elif manifest.val_is_drawn and not options.as_is:
+        manifest = _keep_duplicates_together(manifest, sets, options)
+    manifest = record_duplicates(manifest, sets)
+    manifest = manifest.take(_in_order_of_splits(manifest))
+    if options.drop_duplicates:
+        manifest = drop_duplicates(manifest)
+    return manifest, notices
+
+
+def training_pool(manifest: Manifest, options: DataOptions) -> Indices:
+    """Return the images that may train. Folds are drawn from the validation images too."""
+    return _train_and_val(manifest) if options.folds else manifest.indices("train")
+
+
+def count_training_images(manifest: Manifest, options: DataOptions) -> int:
+    """Return how many images will train, if all are readable. With folds it is an estimate, the same for each fold."""
+    drawn, _ = draw_split(manifest, options)
+    if options.folds:
+        pool = _train_and_val(drawn)
+        by_class = pool[np.argsort(drawn.strata(pool), kind="stable")]
+        drawn = drawn.moved(pool, "train").moved(by_class[options.folds - 1 :: options.folds], "test")
+        drawn, _ = _draw(drawn, None, options, np.random.default_rng(options.seed))
+    return len(drawn.indices("train"))
+
+
+def _train_and_val(manifest: Manifest) -> Indices:
+    return np.concatenate([manifest.indices("train"), manifest.indices("val")])
+
+
+def _in_order_of_splits(manifest: Manifest) -> Indices:
+    """Return the positions of the training, the validation and the test images, and then of those left out."""
+    used = np.concatenate(list(manifest.parts().values()))
+    return np.concatenate([used, np.setdiff1d(np.arange(len(manifest)), used)])
+
+
+def _keep_duplicates_together(manifest: Manifest, sets: Indices, options: DataOptions) -> Manifest:
+    """Draw again those sets of duplicates that the drawn validation split has torn."""
+    both = _train_and_val(manifest)
+    units = _units(sets[both], manifest.groups_at(both))
+    validates = np.arange(len(both)) >= len(manifest.indices("train"))
     torn = np.isin(units, np.intersect1d(units[validates], units[~validates]))
     if not torn.any():
-        return parts
+        return manifest
     if options.limit or options.per_class:  # whose count of training images has to stand
-        trains, validates = ~validates, validates & ~torn
-    else:
-        again = replace(both.take(torn), groups=list(map(str, units[torn])))
-        validates[torn] = _draw_groups(again, validates[torn].mean(), np.random.default_rng(options.seed))
-        trains = ~validates
-    # Where nothing but copies could validate they stay, and are reported like any others.
-    return parts | {"train": both.take(trains), "val": both.take(validates)} if validates.any() else parts
+        if not (validates & ~torn).any():
+            return manifest
+        return manifest.without(both[validates & torn], LeftOut.OVER_LIMIT)
+    groups = [str(unit) for unit in units[torn]]
+    random = np.random.default_rng(options.seed)
+    validates[torn] = _draw_groups(manifest.strata(both[torn]), groups, validates[torn].mean(), random)
+    if not validates.any():  # Nothing but duplicates could validate, so they stay, and are reported like any others.
+        return manifest
+    return manifest.moved(both[~validates], "train").moved(both[validates], "val")
 
 
-def one_fold(parts: Parts, sets: NDArray[np.intp], options: DataOptions) -> Parts:
-    """The fold to test on, and the others split into training and validation."""
+def _draw_fold(manifest: Manifest, sets: Indices, options: DataOptions) -> tuple[Manifest, list[Notice]]:
+    """Make one fold the test split, and split the others into training and validation."""
     assert options.folds and options.fold
-    pool = parts["train"] + parts["val"] if "val" in parts else parts["train"]
-    units, random = _units(pool, sets), np.random.default_rng(options.seed)
+    pool = _train_and_val(manifest)
+    groups = manifest.groups_at(pool)
+    units = _units(sets[pool], groups)
     count = len(np.unique(units))
     require(count >= options.folds, f"{options.folds} folds need as many images or groups, and there are {count}.")
-    tested = _folds(np.unique(pool.strata(), return_inverse=True)[1], units, options.folds, random) == options.fold - 1
-    others = replace(pool, groups=list(map(str, units))) if count < len(pool) else pool
-    return _drawn({"train": others.take(~tested), "test": pool.take(tested)}, options, random)
+    random = np.random.default_rng(options.seed)
+    strata = np.unique(manifest.strata(pool), return_inverse=True)[1]
+    tested = _folds(strata, units, options.folds, random) == options.fold - 1
+    manifest = manifest.moved(pool[~tested], "train").moved(pool[tested], "test")
+    is_grouped = groups is not None or count < len(pool)
+    return _draw(manifest, [str(unit) for unit in units[~tested]] if is_grouped else None, options, random)
 
 
-def _folds(strata: NDArray[np.intp], units: NDArray[np.intp], folds: int, random: np.random.Generator) -> NDArray[Any]:
-    """Each unit, the largest first, joins the fold that has least of its classes.
+def _folds(strata: Indices, units: Indices, folds: int, random: np.random.Generator) -> Indices:
+    """Return each image's fold. Each unit, the largest first, joins the fold that has least of its classes.
 
-    Not scikit-learn's, whose draws may change between its releases, and with them what a stored run was tested on.
+    This is not scikit-learn's, whose draws may change between its releases, and with them what a run was tested on.
     """
     members = np.split(np.argsort(units, kind="stable"), np.unique(units, return_counts=True)[1].cumsum()[:-1])
     shares, sizes = np.zeros((folds, strata.max() + 1)), np.zeros(folds)
-    weights, chosen = 1 / np.bincount(strata), np.empty(len(units), np.intp)
-    for indices in sorted((members[each] for each in random.permutation(len(members))), key=len, reverse=True):
+    weights = 1 / np.bincount(strata)
+    chosen = np.empty(len(units), np.intp)
+    for indices in sorted((members[unit] for unit in random.permutation(len(members))), key=len, reverse=True):
         own = strata[indices]
-        chosen[indices] = fold = np.lexsort([sizes, shares[:, own] @ weights[own] ** 2])[0]
+        fold = np.lexsort([sizes, shares[:, own] @ weights[own] ** 2])[0]
+        chosen[indices] = fold
         np.add.at(shares[fold], own, 1)
         sizes[fold] += len(indices)
     return chosen
 
 
-def _units(part: Part, sets: NDArray[np.intp]) -> NDArray[np.intp]:
-    """A number for each image, which it shares with its group and its copies."""
-    if part.groups is None:
-        return sets[part.rows]
-    groups = len(sets) + np.unique(part.groups, return_inverse=True)[1]
-    return components(len(sets) + len(part), sets[part.rows], groups)[groups]
+def _units(sets: Indices, groups: list[str] | None) -> Indices:
+    """Return a number for each image, which it shares with its group and its duplicates."""
+    if groups is None:
+        return sets
+    first_group = int(sets.max()) + 1
+    numbers = first_group + np.unique(groups, return_inverse=True)[1]
+    return components(first_group + len(groups), sets, numbers)[numbers]
 
 
-def _drawn(parts: Parts, options: DataOptions, random: np.random.Generator) -> Parts:
-    """Validation is drawn first, so that no limit moves an image to the other side."""
-    if "val" not in parts and options.val_fraction:
-        whole = parts["train"]
-        draw = _draw_images if whole.groups is None else _draw_groups
-        validates = draw(whole, options.val_fraction, random)
-        if validates.any():
-            parts["train"], parts["val"] = whole.take(~validates), whole.take(validates)
+def _draw(
+    manifest: Manifest, groups: list[str] | None, options: DataOptions, random: np.random.Generator
+) -> tuple[Manifest, list[Notice]]:
+    """Draw validation from the training images, whose `groups` these are, and then apply the limits.
+
+    In that order, no limit moves an image to the other side.
+    """
+    notices = []
+    train = manifest.indices("train")
+    if not len(manifest.indices("val")) and options.val_fraction:
+        if groups is None:
+            validates = _draw_images(manifest.strata(train), options.val_fraction, random)
         else:
-            console.warn("There is no validation split, since every class needs all its images or groups to train.")
+            validates = _draw_groups(manifest.strata(train), groups, options.val_fraction, random)
+        if validates.any():
+            manifest = replace(manifest.moved(train[validates], "val"), val_is_drawn=True)
+        else:
+            text = "There is no validation split, since every class needs all its images or groups to train."
+            notices.append(warning(text))
+    return _limit(manifest, options, random), notices
 
-    classes, available = len(parts["train"].class_counts()), len(parts["train"])
+
+def _limit(manifest: Manifest, options: DataOptions, random: np.random.Generator) -> Manifest:
+    """Leave out the images beyond `per_class` and `limit`, and shrink validation with them."""
+    if options.per_class is None and options.limit is None:
+        return manifest
+    train, val = manifest.indices("train"), manifest.indices("val")
+    classes = len(manifest.class_counts(train))
+    kept = train
     if options.per_class is not None:
-        parts["train"] = parts["train"].take(_shuffled_ranks(parts["train"], random)[0] < options.per_class)
+        ranks, _ = _shuffled_ranks(manifest.strata(kept), random)
+        kept = kept[ranks < options.per_class]
     if options.limit is not None:
         if options.limit < classes:
             raise CapsulateError(f"--limit {options.limit} leaves classes without an image. Give at least {classes}.")
-        parts["train"] = _at_most(parts["train"], options.limit, random)
-    if "val" in parts and len(parts["train"]) < available:
-        parts["val"] = _at_most(parts["val"], max(len(parts["train"]) // 4, classes, _LEAST_VALIDATION_CAP), random)
-    return parts
+        kept = _at_most(manifest, kept, options.limit, random)
+    if len(val) and len(kept) < len(train):
+        kept_val = _at_most(manifest, val, max(len(kept) // 4, classes, _LEAST_VALIDATION_CAP), random)
+        manifest = manifest.without(np.setdiff1d(val, kept_val), LeftOut.OVER_LIMIT)
+    return manifest.without(np.setdiff1d(train, kept), LeftOut.OVER_LIMIT)
 
 
-def _shuffled_ranks(part: Part, random: np.random.Generator) -> tuple[NDArray[np.intp], NDArray[np.intp]]:
-    """For each image, its place in a random order of its class, and the size of that class."""
+def _shuffled_ranks(strata: list[str], random: np.random.Generator) -> tuple[Indices, Indices]:
+    """Return for each image its place in a random order of its class, and the size of that class."""
     members = defaultdict(list)
-    for index, label in enumerate(part.strata()):
-        members[label].append(index)
-    ranks, sizes = np.empty(len(part), np.intp), np.empty(len(part), np.intp)
+    for index, stratum in enumerate(strata):
+        members[stratum].append(index)
+    ranks, sizes = np.empty(len(strata), np.intp), np.empty(len(strata), np.intp)
     for indices in members.values():
-        ranks[indices], sizes[indices] = random.permutation(len(indices)), len(indices)
+        ranks[indices] = random.permutation(len(indices))
+        sizes[indices] = len(indices)
     return ranks, sizes
 
 
-def _at_most(part: Part, count: int, random: np.random.Generator) -> Part:
-    """Classes keep their proportions, and each keeps an image."""
-    ranks, sizes = _shuffled_ranks(part, random)
-    return part.take(sorted(np.argsort(ranks / sizes, kind="stable")[:count].tolist()))
+def _at_most(manifest: Manifest, indices: Indices, count: int, random: np.random.Generator) -> Indices:
+    """Return `count` of these images. Classes keep their proportions, and each keeps an image."""
+    ranks, sizes = _shuffled_ranks(manifest.strata(indices), random)
+    return indices[np.sort(np.argsort(ranks / sizes, kind="stable")[:count])]
 
 
-def _draw_images(part: Part, fraction: float, random: np.random.Generator) -> NDArray[np.bool_]:
-    ranks, sizes = _shuffled_ranks(part, random)
+def _draw_images(strata: list[str], fraction: float, random: np.random.Generator) -> Mask:
+    ranks, sizes = _shuffled_ranks(strata, random)
     return np.less(ranks, np.minimum(np.maximum(np.round(sizes * fraction), 1), sizes - 1))
 
 
-def _draw_groups(part: Part, fraction: float, random: np.random.Generator) -> NDArray[np.bool_]:
+def _draw_groups(strata: list[str], groups: list[str], fraction: float, random: np.random.Generator) -> Mask:
     """Take whole groups while they bring the classes nearer their share, and leave each class something to train."""
-    assert part.groups is not None
     members: dict[str, Counter[str]] = defaultdict(Counter)
-    strata = part.strata()
-    for group, label in zip(part.groups, strata, strict=True):
-        members[group][label] += 1
-    groups = list(members)
-    random.shuffle(groups)
+    for group, stratum in zip(groups, strata, strict=True):
+        members[group][stratum] += 1
+    shuffled = list(members)
+    random.shuffle(shuffled)
     sizes = Counter(strata)
     taken: Counter[str] = Counter()
     chosen = set()
 
     def comes_nearer(counts: Counter[str]) -> bool:
-        lacking = {label: fraction * sizes[label] - taken[label] for label in counts}
-        return sum(abs(lacking[label] - count) - abs(lacking[label]) for label, count in counts.items()) < 0
+        lacking = {stratum: fraction * sizes[stratum] - taken[stratum] for stratum in counts}
+        return sum(abs(lacking[stratum] - count) - abs(lacking[stratum]) for stratum, count in counts.items()) < 0
 
     def adds_class(counts: Counter[str]) -> bool:
-        return any(not taken[label] for label in counts)
+        return any(not taken[stratum] for stratum in counts)
 
-    for wanted, order in ((comes_nearer, groups), (adds_class, sorted(groups, key=lambda g: members[g].total()))):
+    smallest_first = sorted(shuffled, key=lambda group: members[group].total())
+    for is_wanted, order in (comes_nearer, shuffled), (adds_class, smallest_first):
         for group in order:
             counts = members[group]
-            if group not in chosen and wanted(counts) and all(taken[c] + counts[c] < sizes[c] for c in counts):
+            leaves_training = all(taken[stratum] + count < sizes[stratum] for stratum, count in counts.items())
+            if group not in chosen and leaves_training and is_wanted(counts):
                 chosen.add(group)
                 taken.update(counts)
-    return np.array([group in chosen for group in part.groups])
-
-
-def grouped(catalog: Catalog, group: str | None) -> Parts:
-    """The parts, in the groups that a regular expression finds, unless `group` has named a column."""
-    if group is None or catalog.grouped_by_column:
-        return dict(catalog.parts)
-    return {split: _grouped(part, group) for split, part in catalog.parts.items()}
-
-
-def _grouped(part: Part, expression: str) -> Part:
-    def unfit(message: str) -> UnfitOptionError:
-        return UnfitOptionError(message, "group")
-
-    if isinstance(part.images, np.ndarray):
-        raise unfit("--group needs file names or a CSV column, and this data is arrays. Leave it out.")
-    remedy = r"Give a CSV column, or a regular expression with the group in brackets, such as 'patient(\d+)'."
-    try:
-        pattern = re.compile(expression)
-    except re.error as error:
-        raise unfit(f"--group {expression} is no regular expression: {error}. {remedy}") from error
-    if not pattern.groups:
-        raise unfit(f"--group {expression} names no column and has no brackets. {remedy}")
-    groups = []
-    for name in part.names:
-        match = pattern.search(name)
-        if not match or not match[1]:
-            raise unfit(f"--group {expression} finds nothing in {name}. It must match every image's path.")
-        groups.append(match[1])
-    return replace(part, groups=groups)
-
-
-def _warn_of_shared_groups(parts: Parts) -> None:
-    trained = set(parts["train"].groups or ())
-    for split, part in parts.items():
-        if split != "train" and (shared := sorted(trained.intersection(part.groups or ()))):
-            console.warn(
-                f"The data's own train and {split} splits share {len(shared)} of the groups, such as {shared[0]}, "
-                f"so {split} accuracy will look too good."
-            )
+    return np.array([group in chosen for group in groups])

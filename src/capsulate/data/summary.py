@@ -7,7 +7,8 @@ import torch
 from PIL import Image, ImageDraw
 
 from capsulate import console
-from capsulate.data.dataset import Dataset, Skipped, rows_of
+from capsulate.data.dataset import Dataset, rows_of
+from capsulate.data.notices import Skipped
 from capsulate.data.pixels import as_rgb
 
 _SHEET_CLASSES = 100
@@ -24,8 +25,6 @@ class Summary:
     counts: dict[str, tuple[int, ...]]
     """For each split that exists, the images of each class."""
     skipped: tuple[Skipped, ...]
-    duplicates: tuple[tuple[tuple[str, str], ...], ...]
-    """Sets of (split, name) that are copies, and span several splits."""
 
 
 def summarize(dataset: Dataset) -> Summary:
@@ -33,8 +32,7 @@ def summarize(dataset: Dataset) -> Summary:
         name: tuple(rows_of(split.labels.numpy(), len(dataset.classes)).sum(0).tolist())
         for name, split in dataset.splits.items()
     }
-    duplicates = tuple(tuple((copy.split, copy.name) for copy in each) for each in dataset.copies.across_splits)
-    return Summary(dataset.classes, counts, dataset.skipped, duplicates)
+    return Summary(dataset.classes, counts, dataset.skipped)
 
 
 def contact_sheet(dataset: Dataset) -> Image.Image:

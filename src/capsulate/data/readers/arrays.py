@@ -9,18 +9,20 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.catalog import Catalog, Label, Part, SplitName, class_name, classes_of, split_named
+from capsulate.data.manifest import Label, SplitName, classes_of
 from capsulate.data.paths import files_in
 from capsulate.data.pixels import UnreadableImageError, channels_last
+from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
 from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory
+from capsulate.options.data import Reading
 
 _ROLES = {"images": "x|images?|imgs?|data|arr_0", "labels": "y|labels?|targets?|arr_1"}
 _CLASS_KEYS = ("classes", "class_names", "label_names")
 _REMEDY = "Save it with numpy.savez(file, images=..., labels=...), or with x_train, y_train, x_test and y_test."
 
 
-def read_arrays(file: Path) -> Catalog:
+def read_arrays(file: Path, reading: Reading) -> Catalog:
     arrays = _load(file)
     class_key = next((key for key in arrays if key.lower() in _CLASS_KEYS), None)
     classes = [] if class_key is None else _texts(arrays[class_key].ravel())
@@ -41,7 +43,7 @@ def read_arrays(file: Path) -> Catalog:
             images = channels_last(arrays[pair["images"]])
         except UnreadableImageError as error:
             raise UnreadableImageError(error.reason, f"{pair['images']} in {file}") from error
-        labels = _labels(arrays[pair["labels"]], classes, f"{pair['labels']} in {file}")
+        labels = labels_of_array(arrays[pair["labels"]], classes, f"{pair['labels']} in {file}", reading)
         if len(images) != len(labels):
             raise CapsulateError(f"{file} has {len(images)} {split} images but {len(labels)} labels. Give each one.")
         if labels:
@@ -91,7 +93,10 @@ def _load(file: Path) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def _labels(values: NDArray[Any], classes: list[str], where: str) -> Sequence[Label]:
+def labels_of_array(values: NDArray[Any], classes: list[str], where: str, reading: Reading) -> Sequence[Label]:
+    """Return the labels that names [N], numbers [N] or rows of 0 and 1 [N, classes] give."""
+    # A tuple is never split again, as the text "red fox" would be into two labels.
+    keeps_names_whole = reading.multi_label and reading.rules.understands_tables
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
     numeric = values.dtype.kind in "buif"
@@ -100,7 +105,7 @@ def _labels(values: NDArray[Any], classes: list[str], where: str) -> Sequence[La
         if len(names) < values.shape[1]:
             raise CapsulateError(f"{where} has {values.shape[1]} columns, but the file names {len(names)} classes.")
         rows = [tuple(names[number] for number in np.flatnonzero(row)) for row in values]
-        return [row[0] for row in rows] if (values.sum(1) == 1).all() else rows
+        return [row[0] for row in rows] if (values.sum(1) == 1).all() and not keeps_names_whole else rows
     whole = numeric and np.isfinite(values).all() and (values % 1 == 0).all()
     if values.ndim != 1 or not (whole or values.dtype.kind in "SU"):
         raise CapsulateError(f"{where} must give each image one class: a whole number, a name or a one-hot row.")
@@ -111,7 +116,8 @@ def _labels(values: NDArray[Any], classes: list[str], where: str) -> Sequence[La
         raise CapsulateError(
             f"{where} must count from 0 to {len(classes) - 1}, since the file names that many classes."
         )
-    return [classes[number] if classes else str(number) for number in numbers]
+    names = [classes[number] if classes else str(number) for number in numbers]
+    return [(name,) for name in names] if keeps_names_whole else names
 
 
 def _texts(values: NDArray[Any]) -> list[str]:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from capsulate.data.catalog import split_named
+from capsulate.data.readers.catalog import split_named
 from capsulate.data.readers.delimited import NoLabelsError
 from capsulate.errors import CapsulateError
 from capsulate.options.data import Reading, UnfitOptionError

@@ -13,8 +13,9 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsulate.data.catalog import Catalog, Label, Part, SplitName
+from capsulate.data.manifest import Label, SplitName
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.catalog import Catalog, Part
 from capsulate.errors import CapsulateError
 
 DIGITS = tuple("0123456789")
@@ -23,6 +24,7 @@ _PAIR_SHIFT, _EXPANDED_SHIFT = 4, 6
 _PARTNERS_IN_TEST, _VERSIONS_IN_TEST = 5, 4
 _VALIDATING = 5_000  # MNIST's last training digits, of which no pair trains
 _AT_ONCE = 5_000
+_GROUPS = "the digit of MNIST from which a test image was made"
 
 
 def placed(digits: Tensor, shift: int, generator: torch.Generator) -> Tensor:
@@ -93,7 +95,9 @@ def read_multimnist(mnist: Catalog) -> Catalog:
         first, second = pool_on(labels.device).any_of(present.flatten(), generator).unflatten(0, (-1, 2)).unbind(1)
         return _overlaid(first, second, generator)[:, None]
 
-    return Catalog(parts, list(DIGITS), usual=Preprocessing(36, 36, 1), redraw=redraw, is_multilabel=True)
+    return Catalog(
+        parts, list(DIGITS), usual=Preprocessing(36, 36, 1), redraw=redraw, is_multilabel=True, grouped_by=_GROUPS
+    )
 
 
 def read_affnist(mnist: Catalog, folder: Path | None) -> Catalog:
@@ -112,7 +116,13 @@ def read_affnist(mnist: Catalog, folder: Path | None) -> Catalog:
         inner = slice(_EXPANDED_SHIFT, -_EXPANDED_SHIFT)
         return placed(images[:, 0, inner, inner], _EXPANDED_SHIFT, generator)[:, None]
 
-    return Catalog(parts, list(DIGITS), usual=Preprocessing(40, 40, 1), redraw=redraw)
+    return Catalog(
+        parts,
+        list(DIGITS),
+        usual=Preprocessing(40, 40, 1),
+        redraw=redraw,
+        grouped_by=_GROUPS if folder is None else None,
+    )
 
 
 def real_affnist(folder: Path) -> Path | None:

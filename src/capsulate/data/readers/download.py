@@ -2,12 +2,12 @@
 
 import logging
 import shutil
+import sys
 import tarfile
 import tempfile
 import zipfile
 import zlib
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -62,34 +62,15 @@ def _cause(error: Exception) -> str:
     return "what arrived has the wrong checksum"
 
 
-class _Meter:
-    """The console's progress, with the face of the tqdm bar that pooch expects."""
-
-    def __init__(self, name: str, stack: ExitStack) -> None:
-        self.name, self.stack, self.total = name, stack, 0
-        self.advance: Callable[[int], None] | None = None
-
-    def update(self, size: int) -> None:
-        self.advance = self.advance or self.stack.enter_context(console.progress(self.name, self.total))
-        self.advance(size)
-
-    def reset(self) -> None:
-        self.advance = lambda size: None
-
-    close = reset
-
-
 def _fetch(download: Download, folder: Path) -> None:
     import pooch
 
     pooch.get_logger().setLevel(logging.ERROR)
     folder.mkdir(parents=True, exist_ok=True)
     console.notify(f"Downloading {download.url}")
-    with ExitStack() as stack:
-        meter = _Meter(download.name, stack)
-        downloader = pooch.HTTPDownloader(progressbar=meter, chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
-        registry, urls = {download.name: download.checksum}, {download.name: download.url}
-        pooch.Pooch(folder, "", registry, urls, retry_if_failed=_RETRIES).fetch(download.name, downloader=downloader)
+    downloader = pooch.HTTPDownloader(progressbar=sys.stderr.isatty(), chunk_size=2**16, timeout=_TIMEOUT_SECONDS)
+    registry, urls = {download.name: download.checksum}, {download.name: download.url}
+    pooch.Pooch(folder, "", registry, urls, retry_if_failed=_RETRIES).fetch(download.name, downloader=downloader)
 
 
 def _unpack(download: Download, folder: Path) -> None:
@@ -98,10 +79,9 @@ def _unpack(download: Download, folder: Path) -> None:
         with tempfile.TemporaryDirectory(prefix=".unpacking-", dir=folder) as name:
             scratch = Path(name)
             if archive.suffix == ".zip":
-                with zipfile.ZipFile(archive) as zipped:
-                    zipped.extractall(scratch)
+                shutil.unpack_archive(archive, scratch)
             else:
-                _untar(archive, download.contents, scratch)
+                shutil.unpack_archive(archive, scratch, filter="data")
             if not download.is_in(scratch):
                 raise ValueError(f"it lacks {' or '.join(download.contents)}")
             if download.images not in (None, found := len(list(images_under(scratch)))):
@@ -113,14 +93,3 @@ def _unpack(download: Download, folder: Path) -> None:
         raise CapsulateError(
             f"Cannot unpack {archive}: {error}. Make room if the disk is full, or else delete it to download it again."
         ) from error
-
-
-def _untar(archive: Path, wanted: Sequence[str], folder: Path) -> None:
-    """Only the plain files that are wanted, since `extractall` has no safe filter before Python 3.11.4."""
-    with tarfile.open(archive) as tarred:
-        for member in tarred:
-            name = member.name.removeprefix("./")
-            if name in wanted and member.isfile() and (content := tarred.extractfile(member)):
-                (folder / name).parent.mkdir(exist_ok=True)
-                with (folder / name).open("wb") as file:
-                    shutil.copyfileobj(content, file)

@@ -4,9 +4,10 @@ import re
 from dataclasses import replace
 from pathlib import Path
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Part, SplitName, split_named
+from capsulate.data.manifest import SplitName
+from capsulate.data.notices import warning
 from capsulate.data.paths import files_in, images_under, list_folder
+from capsulate.data.readers.catalog import Catalog, Part, split_named
 from capsulate.data.readers.delimited import TABLE_SUFFIXES, NoLabelsError
 from capsulate.data.readers.masks import is_mask_name
 from capsulate.data.readers.table import read_table, split_in_name
@@ -34,14 +35,14 @@ def names_classes(folder: Path) -> bool:
     return next(with_images, None) is not None and next(with_images, None) is not None
 
 
-def read_folder_tables(root: Path, top: Path, reading: Reading) -> Catalog | None:
-    """The splits that a table gives. Class folders win over it, unless the user has named one of its columns."""
+def read_folder_tables(root: Path, top: Path, reading: Reading) -> Catalog:
+    """Return the splits that tables give, if any. Class folders win over a table, unless an option names a column."""
     folders = {split: each for each in list_folder(top)[0] if (split := split_named(each.name))}
     sorted_splits = {split for split, folder in folders.items() if names_classes(folder)}
     if reading.named_columns:
         sorted_splits = set()
     elif names_classes(top) and not any(map(tables_in, folders.values())):
-        return None
+        return Catalog({}, [])
     places: list[tuple[Path, SplitName]] = [
         (file, split) for split, folder in folders.items() for file in tables_in(folder)
     ]
@@ -49,6 +50,7 @@ def read_folder_tables(root: Path, top: Path, reading: Reading) -> Catalog | Non
 
     found: dict[SplitName, tuple[Path, Catalog]] = {}
     failure = None
+    notices = []
     for file, split in places:
         if split in sorted_splits:
             continue
@@ -60,7 +62,7 @@ def read_folder_tables(root: Path, top: Path, reading: Reading) -> Catalog | Non
             if split == "train":  # another file may yet be the table
                 failure = failure or error
             else:
-                console.warn(f"{file} is not used. {error}")
+                notices.append(warning(f"{file} is not used. {error}"))
             continue
         for each in catalog.parts.keys() - sorted_splits:
             if each in found:
@@ -69,20 +71,21 @@ def read_folder_tables(root: Path, top: Path, reading: Reading) -> Catalog | Non
     if failure and "train" not in found.keys() | sorted_splits:
         raise failure
     if not found:
-        return None
+        return Catalog({}, [], notices=notices)
     catalogs = list(dict(found.values()).values())
     return Catalog(
         {split: _named_from(root, file, catalog.parts[split]) for split, (file, catalog) in found.items()},
         found["train"][1].classes if "train" in found else [],
         [each for catalog in catalogs for each in catalog.skipped],
-        grouped_by_column=any(catalog.grouped_by_column for catalog in catalogs),
-        has_table=True,
+        notices + [notice for catalog in catalogs for notice in catalog.notices],
+        grouped_by=next((catalog.grouped_by for catalog in catalogs if catalog.grouped_by), None),
+        tables=[file for catalog in catalogs for file in catalog.tables],
     )
 
 
 def _named_from(root: Path, file: Path, part: Part) -> Part:
-    if isinstance(part.images, list):
-        names = [(each.relative_to(root) if each.is_relative_to(root) else each).as_posix() for each in part.images]
+    if files := part.files():
+        names = [(each.relative_to(root) if each.is_relative_to(root) else each).as_posix() for each in files]
     else:
         names = [f"{file.relative_to(root).as_posix()}, {name}" for name in part.names]
     return replace(part, names=names)

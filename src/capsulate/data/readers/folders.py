@@ -5,10 +5,10 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Part, SplitName, class_name, split_named
-from capsulate.data.dataset import Skipped
+from capsulate.data.manifest import SplitName, classes_of
+from capsulate.data.notices import Skipped, note, warning
 from capsulate.data.paths import images_under, list_folder, natural_key
+from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
 from capsulate.data.readers.folder_tables import names_classes, read_folder_tables, tables_in
 from capsulate.data.readers.masks import true_classes, without_masks
 from capsulate.data.readers.table import split_in_name
@@ -27,9 +27,9 @@ def read_folder(root: Path, reading: Reading) -> Catalog:
     except CapsulateError as error:
         if reading.named_columns or not _is_sorted(root, top):
             raise
-        console.warn(f"The classes are the folders' names, since a table could not be read. {error}")
-        return read_class_folders(root, top, reading.as_is)
-    if tabled is None or (reading.as_is and not reading.named_columns and _is_sorted(root, top)):
+        notice = warning(f"The classes are the folders' names, since a table could not be read. {error}")
+        return read_class_folders(root, top, reading.as_is).noting(notice)
+    if not tabled.parts or (reading.as_is and not reading.named_columns and _is_sorted(root, top)):
         unused = [
             file
             for folder in {root, top}
@@ -37,10 +37,14 @@ def read_folder(root: Path, reading: Reading) -> Catalog:
             if file.suffix.lower() != ".txt" or split_in_name(file)
         ]
         catalog = read_class_folders(root, top, reading.as_is)
+        if not tabled.parts:
+            catalog = catalog.noting(*tabled.notices)
         if unused:
-            console.notify(f"The classes are the folders' names. For the labels in {unused[0]}, give that file.")
+            return catalog.noting(
+                note(f"The classes are the folders' names. For the labels in {unused[0]}, give that file.")
+            )
         return catalog
-    used = {file.parent for part in tabled.parts.values() if isinstance(part.images, list) for file in part.images}
+    used = {file.parent for part in tabled.parts.values() for file in part.files()}
     others = [each for each in list_folder(top)[0] if not any(folder.is_relative_to(each) for folder in used)]
     splits = {
         split: each
@@ -61,7 +65,7 @@ def _is_sorted(root: Path, top: Path) -> bool:
     """Whether its folders alone would make a dataset."""
     with suppress(CapsulateError):
         train = read_class_folders(root, top).parts.get("train")
-        return train is not None and len(set(train.labels)) > 1 and not all(map(split_named, train.class_counts()))
+        return train is not None and len(set(train.labels)) > 1 and not all(map(split_named, classes_of(train.labels)))
     return False
 
 
@@ -121,11 +125,14 @@ def _split_inside_classes(catalog: Catalog, depth: int) -> Catalog:
     held_out = [*by_split.get("val", ()), *by_split.get("test", ())]
     if 2 * len({whole.labels[index] for index in held_out}) <= len(catalog.classes):
         if held_out:
-            console.warn(f"{whole.names[held_out[0]]} will train, since few classes have a folder for that split.")
+            return catalog.noting(
+                warning(f"{whole.names[held_out[0]]} will train, since few classes have a folder for that split.")
+            )
         return catalog
-    console.notify("Taking the splits from the folders inside each class. --as-is trains on them all.")
+    catalog = catalog.noting(note("Taking the splits from the folders inside each class. --as-is trains on them all."))
     if stray := by_split.pop(None, []):
-        console.warn(f"{len(stray):,} images such as {whole.names[stray[0]]} lie in no split folder, and will train.")
+        text = f"{len(stray):,} images such as {whole.names[stray[0]]} lie in no split folder, and will train."
+        catalog = catalog.noting(warning(text))
         by_split["train"] = sorted(by_split["train"] + stray)
     return replace(catalog, parts={split: whole.take(rows) for split, rows in by_split.items() if split and rows})
 

@@ -4,8 +4,9 @@ import re
 from collections import Counter
 from dataclasses import replace
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Label, classes_in, classes_of
+from capsulate.data.manifest import Label, classes_in, classes_of
+from capsulate.data.notices import Notice, warning
+from capsulate.data.readers.catalog import Catalog
 from capsulate.errors import CapsulateError
 from capsulate.options.data import Reading
 
@@ -15,7 +16,7 @@ _AROUND = " []()'\""
 
 def with_settled_labels(catalog: Catalog, reading: Reading, to_train: bool) -> Catalog:
     """Every label is a tuple under `multi_label`, and otherwise a name. To score, a model's own classes decide."""
-    counts = Counter(label for part in catalog.parts.values() for label in part.labels)
+    counts = Counter(label for part in catalog.parts.values() for label in part.labels if label is not None)
     if reading.multi_label or catalog.is_multilabel:
         names = classes_of(counts) if not all(isinstance(label, tuple) for label in counts) else []
         separator = next((each for each in _SEPARATORS if any(each in name for name in names)), None)
@@ -23,12 +24,13 @@ def with_settled_labels(catalog: Catalog, reading: Reading, to_train: bool) -> C
             separator = "|"  # columns or rows have already told the labels apart
         settled = {label: _several(label, separator) for label in counts}
     else:
-        _require_one_each(counts, catalog.has_table, reading.as_is or not to_train)
+        catalog = catalog.noting(*_require_one_each(counts, bool(catalog.tables), reading.as_is or not to_train))
         settled = {label: classes_in(label)[0] for label in counts}
     if all(label == value for label, value in settled.items()):
         return catalog
     parts = {
-        split: replace(part, labels=[settled[each] for each in part.labels]) for split, part in catalog.parts.items()
+        split: replace(part, labels=[None if label is None else settled[label] for label in part.labels])
+        for split, part in catalog.parts.items()
     }
     found = classes_of(parts["train"].labels if "train" in parts else ())
     return replace(catalog, parts=parts, classes=catalog.classes if set(found) == set(catalog.classes) else found)
@@ -39,13 +41,13 @@ def _several(label: Label, separator: str | None) -> Label:
     return tuple(sorted(set(names) - {""}))
 
 
-def _require_one_each(counts: Counter[Label], is_table: bool, as_is: bool) -> None:
+def _require_one_each(counts: Counter[Label], is_table: bool, as_is: bool) -> list[Notice]:
     remedy = "Give --multi-label, or one label for each image (--label-column chooses)"
     if marked := [label for label in counts if len(classes_in(label)) != 1]:
         example = f", such as {' and '.join(marked[0])}" if marked[0] else ", or none"
         raise CapsulateError(f"{sum(map(counts.__getitem__, marked)):,} rows have several labels{example}. {remedy}.")
     if as_is:
-        return
+        return []
     pieces = {label: _pieces(label) for label in counts if isinstance(label, str)}
     alone = {label.strip(_AROUND) for label in pieces}
     uses = Counter(piece for each in pieces.values() for piece in set(each))
@@ -66,7 +68,8 @@ def _require_one_each(counts: Counter[Label], is_table: bool, as_is: bool) -> No
                 f"{count:,} rows have several labels, such as {example}. "
                 f"{remedy}; or --as-is, if each is a class of its own."
             )
-        console.warn(f"{count:,} images seem to have several labels, such as {example}. If so, give --multi-label.")
+        return [warning(f"{count:,} images seem to have several labels, such as {example}. If so, give --multi-label.")]
+    return []
 
 
 def _pieces(label: str) -> list[str]:

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
 
-from capsulate.data.catalog import SplitName, split_named
+from capsulate.data.manifest import SplitName
 from capsulate.data.paths import images_under, is_image_name, list_folder
+from capsulate.data.readers.catalog import split_named
 from capsulate.data.readers.masks import is_mask_name
 from capsulate.errors import CapsulateError
 

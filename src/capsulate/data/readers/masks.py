@@ -8,8 +8,8 @@ from pathlib import Path
 
 import numpy as np
 
-from capsulate.data.dataset import Skipped
 from capsulate.data.decoding import quiet_pillow
+from capsulate.data.notices import Skipped
 from capsulate.data.paths import images_under, list_folder
 from capsulate.data.pixels import UnreadableImageError, opened
 

@@ -6,9 +6,11 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from capsulate import console
-from capsulate.data.catalog import Catalog
+import platformdirs
+
+from capsulate.data.notices import Notice, warning
 from capsulate.data.readers import smallnorb
+from capsulate.data.readers.catalog import Catalog
 from capsulate.data.readers.digits import read_affnist, read_multimnist, real_affnist
 from capsulate.data.readers.download import Download, provide
 from capsulate.data.readers.folders import read_class_folders
@@ -111,15 +113,16 @@ NAMED = {
 }
 
 
-def true_name(name: str) -> str:
+def true_name(name: str) -> tuple[str, list[Notice]]:
     """Without the real affNIST, its imitation stands in under a name of its own, which runs and reports then bear."""
-    if name != "affnist" or real_affnist(folder := _home() / name):
-        return name
-    console.warn(
+    folder = _home() / name
+    if name != "affnist" or real_affnist(folder):
+        return name, []
+    text = (
         f"This is {IMITATION}, a seeded imitation of affNIST. For the real one, put in {folder} the file "
         "https://www.cs.toronto.edu/~tijmen/affNIST/32x/transformed/test.mat.zip"
     )
-    return IMITATION
+    return IMITATION, [warning(text)]
 
 
 def read_named(name: str) -> Catalog:
@@ -131,6 +134,4 @@ def read_named(name: str) -> Catalog:
 def _home() -> Path:
     if chosen := os.environ.get("CAPSULATE_DATA"):
         return Path(chosen).expanduser().absolute()
-    import pooch
-
-    return Path(pooch.os_cache("capsulate"))
+    return platformdirs.user_cache_path("capsulate")

@@ -12,8 +12,9 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.catalog import Catalog, Label, Part, SplitName
+from capsulate.data.manifest import Label, SplitName
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.catalog import Catalog, Part
 from capsulate.errors import CapsulateError
 
 CIFAR_FOLDER = "cifar-10-batches-bin"
@@ -70,7 +71,7 @@ def with_conventions(catalog: Catalog) -> Catalog:
             split: replace(part, groups=[_BELGIUM_NAME.sub(r"\1", name) for name in part.names])
             for split, part in catalog.parts.items()
         }
-        return replace(catalog, parts=parts, usual=Preprocessing(40, 40, 3))
+        return replace(catalog, parts=parts, usual=Preprocessing(40, 40, 3), grouped_by="the pole of each sign")
     return _yale(catalog) if list(catalog.parts) == ["train"] and all_named(_YALE_NAME) else catalog
 
 
@@ -78,7 +79,7 @@ def _yale(catalog: Catalog) -> Catalog:
     """Every fifth face of a subject is for testing. Ambient files show the room's light and no face."""
     whole = catalog.parts["train"]
     indices: dict[SplitName, list[int]] = {"train": [], "test": []}
-    faces: Counter[Label] = Counter()
+    faces: Counter[Label | None] = Counter()
     for index in sorted(range(len(whole)), key=whole.names.__getitem__):
         if not whole.names[index].endswith("_Ambient.pgm"):
             faces[whole.labels[index]] += 1

@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.catalog import Catalog, Part, SplitName
+from capsulate.data.manifest import SplitName
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.readers.catalog import Catalog, Part
 from capsulate.data.readers.download import Download
 from capsulate.data.readers.published import content_of, damaged, find_file
 
@@ -60,7 +61,7 @@ def read_smallnorb(folder: Path, novel: str | None = None) -> Catalog:
             columns={key: list(map(str, each.tolist())) for key, each in columns.items()},
         )
         parts[split] = part.take(columns["view"] == "familiar") if novel and split == "train" else part
-    return Catalog(parts, list(_CLASSES), usual=Preprocessing(48, 48, 2))
+    return Catalog(parts, list(_CLASSES), usual=Preprocessing(48, 48, 2), grouped_by="the toy")
 
 
 def _array(folder: Path, name: str) -> NDArray[Any]:

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate import console
-from capsulate.data.catalog import Catalog, Label, Part, SplitName, class_name, classes_in, classes_of, split_named
-from capsulate.data.dataset import Skipped
+from capsulate.data.manifest import Label, SplitName, classes_in, classes_of
+from capsulate.data.notices import Skipped, note
 from capsulate.data.paths import is_image_name, natural_key
 from capsulate.data.readers import table_pixels
+from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
 from capsulate.data.readers.columns import LABEL_NAMES, PATH_NAMES, Cells, Columns, key_of
 from capsulate.data.readers.delimited import NoLabelsError, Sheet, open_sheet
 from capsulate.data.readers.lookup import Lookup
@@ -49,8 +49,7 @@ def read_table(file: Path, reading: Reading, usual_split: SplitName = "train") -
     spare = {column: cells for column, cells in table.cells.items() if column not in (split_column, group_column)}
     labels = _labels(table, columns, columns.of_labels(spare))
     groups = None if group_column is None else [_cell(table, group_column, i).casefold() for i in range(len(labels))]
-    if columns.inferred:
-        console.notify(f"{file.name}: taking the {'; the '.join(columns.inferred)}.")
+    notices = [note(f"{file.name}: taking the {'; the '.join(columns.inferred)}.")] if columns.inferred else []
 
     chosen: dict[SplitName, dict[str, int]] = {}
     skipped = []
@@ -92,7 +91,9 @@ def read_table(file: Path, reading: Reading, usual_split: SplitName = "train") -
             f"The images that {file} lists, such as {names[0]}, do not exist. Give whole paths from {file.parent}."
         )
     classes = classes_of(parts["train"].labels if "train" in parts else ())
-    return Catalog(parts, classes, skipped, grouped_by_column=groups is not None, has_table=True)
+    return Catalog(
+        parts, classes, skipped, notices, grouped_by=None if groups is None else reading.group, tables=[file]
+    )
 
 
 def _listed_again(where: str, name: str) -> CapsulateError:
