@@ -48,11 +48,11 @@ def train(
     """
     folder, callbacks = None if out is None else Path(out), checked(callbacks)
     with own_backbone(backbone, settings) as settings, joined() as peers, on_disk(data) as data:
-        if folder and peers.restarted() and peers.from_leader((folder / RECIPE_FILE).exists):
+        if folder and peers.restarted() and peers.from_main((folder / RECIPE_FILE).exists):
             run, dataset = Run(folder), launch.resume(folder, peers, callbacks=callbacks)
         else:
             if folder:
-                peers.from_leader(lambda: require_unused(folder))
+                peers.from_main(lambda: require_unused(folder))
             chosen, start = choose_recipe(recipe, {"data": data, **settings})
             plan = make_plan(chosen, start)
             run, dataset = launch.start(plan, folder, peers, callbacks=callbacks), plan.dataset

@@ -4,7 +4,7 @@ import csv
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -47,15 +47,18 @@ def write_json(path: Path, value: object) -> None:
     write_atomically(path, json.dumps(value, indent=2, allow_nan=False) + "\n")
 
 
-def read_json(path: Path, newest: int) -> dict[str, Any]:
-    """An object whose "format" is at most `newest`."""
+def read_json(path: Path, newest: int, shape: Mapping[str, Any] = {}) -> dict[str, Any]:
+    """Return a JSON object whose "format" is at most `newest`. `shape` gives the keys that it must have, with types."""
     try:
         content = dict(json.loads(path.read_bytes()))
         is_newer = content["format"] > newest
-    except (OSError, KeyError, ValueError, TypeError) as error:
+    except (OSError, KeyError, ValueError, TypeError, RecursionError) as error:
         raise CapsulateError(f"Cannot read {path}: {error}. Restore it from a copy.") from error
     if is_newer:
         raise newer_format(path, content["format"], newest)
+    for key, kind in shape.items():
+        if key not in content or not isinstance(content[key], kind):
+            raise CapsulateError(f"{path} is damaged: its {key} is missing or of the wrong kind. Restore it from a copy.")
     return content
 
 
@@ -82,7 +85,7 @@ def locked(folder: Path) -> Iterator[None]:
 
 
 def guarded(cell: object) -> object:
-    """With an apostrophe before text that a spreadsheet would run as a formula."""
+    """Return the cell with an apostrophe before text that a spreadsheet would run as a formula."""
     return f"'{cell}" if isinstance(cell, str) and cell.startswith(_FORMULA_STARTS) else cell
 
 
@@ -90,6 +93,7 @@ def csv_text(rows: Iterable[Sequence[object]]) -> str:
     lines = []
     for row in rows:
         # The writer quotes only the line ends that it uses itself, so it keeps both of its own until here.
-        csv.writer(line := io.StringIO()).writerow(map(guarded, row))
+        line = io.StringIO()
+        csv.writer(line).writerow(map(guarded, row))
         lines.append(line.getvalue().removesuffix("\r\n") + "\n")
     return "".join(lines)

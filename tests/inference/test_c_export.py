@@ -16,8 +16,8 @@ from toys import LOWERED, QUICK, ROOT, example, lively_classifier, python, small
 
 import capsulate
 from capsulate import CapsulateError, Classifier
-from capsulate.inference.export import c_files
-from capsulate.inference.export.calibration import Examples
+from capsulate.export import c_files
+from capsulate.export.examples import Examples
 from capsulate.lowered import quantizing
 from capsulate.lowered.c_check import run_c
 from capsulate.lowered.operations import Buffer, Convolution

@@ -12,7 +12,7 @@ from toys import SMALL, example, python, small_classifier, write_photos
 import capsulate
 from capsulate import CapsulateError, Classifier
 from capsulate.data import Preprocessing
-from capsulate.inference.export import onnx_file
+from capsulate.export import onnx_file
 
 
 def check_export(classifier):

@@ -16,9 +16,9 @@ from toys import QUICK, ROOT, SMALL, patterns, write_photos
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.inference.export.c_files import c_source_of
-from capsulate.inference.export.calibration import examples_for
-from capsulate.inference.familiarity import Familiarity
+from capsulate.export.c_files import c_source_of
+from capsulate.export.examples import examples_for
+from capsulate.tasks.familiarity import Familiarity
 from capsulate.lowered.c_check import run_c
 
 KNOWN = patterns(3, 20, seed=7)[0]

@@ -8,7 +8,7 @@ from capsulate.benchmarking.sizes import recipe_sizes
 from capsulate.options.declaration import DECLARED
 from capsulate.training.plan import choose_recipe
 from capsulate.training.presets import read_recipe, shipped_recipes
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
 
 

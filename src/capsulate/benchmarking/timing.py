@@ -139,7 +139,7 @@ def benchmark_trained(
     place, preprocessing, batch = find_device(device), classifier.preprocessing, 1 if batch is None else batch
     require(min(batch, repeats) >= 1, f"batch and repeats must be at least 1, not {batch} and {repeats}.")
     require_memory(batch * math.prod(preprocessing.held_shape), f"A batch of {batch:,}", "Use a smaller one.")
-    model = classifier._model if place.type == "cpu" else classifier.model.to(place)
+    model = classifier.model if place.type == "cpu" else classifier.model.to(place)
     images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=torch.uint8)}
     work, timings = _Work("prediction", lambda: classifier._outputs(images).scores, []), []
     backends: list[Backend] = [backend_for(place, **model.options.capsule_sizes()), "reference"]

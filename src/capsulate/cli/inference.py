@@ -86,7 +86,7 @@ def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int
     require(paths, "Give the images to explain, as files or folders.")
     classifier, unreadable, written = capsulate.load(model), list["Skipped"](), set[Path]()
     if poses:
-        require_decoder(classifier._model)
+        require_decoder(classifier.model)
     files = list(classifier._sources(paths))
     make_folder(out)
     for file in files:
@@ -120,7 +120,7 @@ def export(
         data: Images to calibrate int8 on, with or without labels. Default: the run's training images
         reject: Answer -1 for an unfamiliar image
     """
-    from capsulate.inference.export import export as write
+    from capsulate.export import export as write
 
     for line in write(capsulate.load(model), out, int8=int8, data=data, reject=reject).lines:
         say(line)

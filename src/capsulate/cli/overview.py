@@ -114,7 +114,7 @@ def benchmark(
         json: Print one JSON object
     """
     from capsulate.benchmarking.timing import MODELS, benchmark as measure, benchmark_trained
-    from capsulate.training.parsing import read_settings
+    from capsulate.options.parsing import parse_settings
     from capsulate.training.presets import by_layer
 
     if trained:
@@ -124,7 +124,7 @@ def benchmark(
         result = benchmark_trained(capsulate.load(trained), batch=batch_size, device=device, repeats=repeats)
     else:
         names = model or (["matrix"] if typed(flags) else MODELS)
-        settings = read_settings({"size": size, "color": color, **typed(flags)})
+        settings = parse_settings({"size": size, "color": color, **typed(flags)})
         result = measure(
             names,
             batch=batch_size,

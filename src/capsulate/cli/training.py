@@ -110,9 +110,9 @@ def report(folder: Path, /, *, data: str | None = None) -> None:
 
 
 def _summarize(run: "Run") -> None:
-    from capsulate.training.distributed import is_leader
+    from capsulate.training.distributed import is_main_process
 
-    if is_leader():
+    if is_main_process():
         metrics = run.metrics
         say(f"Run: {run.path}")
         for title, key in ("Validation", "val_accuracy"), ("Test", "test_accuracy"):

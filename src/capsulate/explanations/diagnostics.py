@@ -112,7 +112,7 @@ def inspect_routing(
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
     chosen = _images(classifier, data, split, limit)
-    model, preprocessing = classifier._model.eval(), classifier.preprocessing
+    model, preprocessing = classifier.model.eval(), classifier.preprocessing
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")

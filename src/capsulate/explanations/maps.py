@@ -55,7 +55,7 @@ def explain(classifier: Classifier, images: ImageSource | Iterable[ImageSource])
 
 def explain_held(classifier: Classifier, held: Tensor) -> Iterator[Explanation]:
     """For uint8 [N, *held_shape]."""
-    model, preprocessing = classifier._model.eval(), classifier.preprocessing
+    model, preprocessing = classifier.model.eval(), classifier.preprocessing
     for batch in held.split(batch_to_watch(preprocessing)) if len(held) else ():
         with torch.no_grad():
             inputs = model.encode(preprocessing.to_input(batch).to(next(model.parameters())))

@@ -107,7 +107,7 @@ def figure(classifier: Classifier, path: Path, explanation: Explanation, poses: 
     step, height = max(picture.width, _SIDE) + _GAP, picture.height + _LINE + 2 * _GAP
     below = None
     if poses:
-        below = tiled(decoded(classifier._model, small.to_input(decode_images([path], small).images))[1])
+        below = tiled(decoded(classifier.model, small.to_input(decode_images([path], small).images))[1])
         below = below.resize((below.width * 2, below.height * 2), Image.Resampling.NEAREST)
     size = (
         max(step * len(panels), below.width + _GAP if below else 0) + _GAP,

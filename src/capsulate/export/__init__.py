@@ -2,25 +2,23 @@
 
 from pathlib import Path
 
+from capsulate.export.c_files import export_c
+from capsulate.export.checking import Exported
+from capsulate.export.onnx_file import export_onnx
 from capsulate.files import PathLike
-from capsulate.inference.classifier import Classifier
-from capsulate.inference.export.checking import Exported
+from capsulate.inference import Classifier
 from capsulate.validation import require
 
 
 def export(classifier: Classifier, path: Path, *, int8: bool, data: PathLike | None, reject: bool) -> Exported:
-    """Its name says whether as ONNX or as C."""
+    """Write the classifier as ONNX or as C, whichever the path's suffix says."""
     suffix = path.suffix.lower()
     require(suffix in (".onnx", ".c"), f"An export's name ends in .onnx or .c, and {path} does not.")
     require(path.parent.is_dir(), f"There is no folder {path.parent}. Make it, or choose another place.")
     require(int8 or data is None, "--data calibrates --int8, and has no effect without it.")
     if reject:
-        classifier._require_threshold()
+        classifier.require_rejection()
     if suffix == ".c":
-        from capsulate.inference.export.c_files import export_c
-
         return export_c(classifier, path, int8, data, reject)
-    from capsulate.inference.export.onnx_file import export_onnx
-
     require(not int8, "--int8 is for C, since ONNX runtimes gain no speed from it here. End the name in .c.")
     return export_onnx(classifier, path, reject)

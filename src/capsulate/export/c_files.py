@@ -6,10 +6,10 @@ from pathlib import Path
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike, write_atomically
 from capsulate.inference.classifier import Classifier
-from capsulate.inference.export.calibration import Examples, examples_for
-from capsulate.inference.export.checking import Exported, Network, blotches
-from capsulate.inference.scoring import infer_logits
-from capsulate.inference.tasks import Multilabel, is_right
+from capsulate.export.examples import Examples, examples_for
+from capsulate.export.checking import Exported, Network, blotches, calibration_to_export
+from capsulate.inference.scoring import infer
+from capsulate.tasks import is_correct
 from capsulate.lowered import lower, why_not_lowered
 from capsulate.lowered.c_check import find_compiler, run_c
 from capsulate.lowered.c_source import BANNER, CSource, prefix_for, write_c
@@ -22,21 +22,19 @@ _IMAGES_WITHOUT_LABELS = 256
 
 
 def c_source_of(classifier: Classifier, prefix: str, examples: Examples | None = None, reject: bool = False) -> CSource:
-    """With `examples`, in int8."""
-    program, preprocessing, levels = lower(classifier._model), classifier.preprocessing, {}
+    """Return the C of a classifier. With `examples` it is in int8, and calibrated on them."""
+    program, preprocessing = lower(classifier.model), classifier.preprocessing
+    levels = {}
     if examples:
         # Strided, so that each batch has images of all classes.
         count = math.ceil(len(examples.images) / _BATCH)
         levels = calibrate(program, (preprocessing.to_input(examples.images[i::count]) for i in range(count)))
-    familiarity = classifier._familiarity if reject else None
-    steps = preprocessing.steps()[:-1]
-    task = classifier._task
-    several = (task.offset, task.thresholds) if isinstance(task, Multilabel) else None
-    return write_c(program, prefix, classifier.classes, classifier.temperature, steps, levels, familiarity, several)
+    steps = preprocessing.steps()[:-1]  # the C takes bytes, so the last step is its own
+    return write_c(program, prefix, classifier.classes, calibration_to_export(classifier, reject), steps, levels)
 
 
 def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | None, reject: bool) -> Exported:
-    if obstacle := why_not_lowered(classifier._model):
+    if obstacle := why_not_lowered(classifier.model):
         raise CapsulateError(
             f"C export does not cover {obstacle}. Train with --recipe tiny, or any matrix, cnn, capsnet or "
             "residual-capsnet model with --backbone none and EM, variational or dynamic routing. "
@@ -48,7 +46,8 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | No
         require(is_free, f"{file} is there, and is no earlier export. Move it, or choose another name.")
     examples = examples_for(classifier, data) if int8 else None
     export = c_source_of(classifier, prefix_for(path.stem), examples, reject)
-    if not (compiler := find_compiler()):
+    compiler = find_compiler()
+    if not compiler:
         checked = Exported(math.nan, ["It was not checked, since there is no C compiler here (cc, gcc or clang)."])
     elif examples:
         checked = _score(classifier, export, [compiler, "-O3"], examples)
@@ -70,19 +69,20 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | No
 def _compare(classifier: Classifier, export: CSource, compiler: list[str]) -> Exported:
     pixels = blotches(*classifier.preprocessing.input_shape)
     _, probabilities = run_c(export, pixels, compiler)
-    network = Network(classifier, rejects=False)
-    difference = network.require_agreement(pixels, {1: probabilities}, "Try another C compiler.")
+    network = Network(classifier, reject=False)
+    difference = network.require_agreement(pixels, {"probabilities": probabilities}, "Try another C compiler.")
     return Exported(difference, [f"Its probabilities are within {difference:.1g} of the model's."])
 
 
 def _score(classifier: Classifier, export: CSource, compiler: list[str], examples: Examples) -> Exported:
-    labelled, preprocessing, task = examples.labelled, classifier.preprocessing, classifier._task
+    labelled, preprocessing, calibration = examples.labelled, classifier.preprocessing, classifier.calibration
     images = labelled.images if labelled else examples.images[:_IMAGES_WITHOUT_LABELS]
-    before = task.probabilities(infer_logits(classifier._model, images, preprocessing), classifier.temperature)
+    before = calibration.probabilities(infer(classifier.model, images, preprocessing).logits)
     _, after = run_c(export, preprocessing.centre(images), compiler)
     require(after.isfinite().all(), "In int8 the output is not finite, so nothing was written. Leave out --int8.")
-    truth = labelled.labels if labelled else task.decide(before)
-    was, now = (is_right(task.decide(each), truth).double().mean().item() for each in (before, after))
+    y_true = labelled.labels if labelled else calibration.decide(before)
+    was = is_correct(calibration.decide(before), y_true).double().mean().item()
+    now = is_correct(calibration.decide(after), y_true).double().mean().item()
     if labelled:
         lines = [f"Accuracy on {len(images):,} {examples.title}: {was:.2%} in float, {now:.2%} in int8"]
     else:

@@ -11,8 +11,8 @@ from torch import Tensor, nn
 
 from capsulate.files import write_atomically
 from capsulate.inference.classifier import Classifier
-from capsulate.inference.export.checking import Exported, Network, blotches
-from capsulate.inference.familiarity import THRESHOLD
+from capsulate.export.checking import Exported, Network, blotches
+from capsulate.tasks.familiarity import THRESHOLD
 from capsulate.ops import use_backend
 from capsulate.validation import require
 
@@ -20,26 +20,12 @@ OPSET = 18
 _LARGEST_FILE = 2**31  # protobuf's limit
 
 
-class _Exported(nn.Module):
-    def __init__(self, network: Network) -> None:
-        super().__init__()
-        self.network = network
-
-    def forward(self, images: Tensor) -> tuple[Tensor, ...]:
-        outputs: tuple[Tensor, ...] = self.network(images)
-        if self.network.task.multilabel:
-            return *outputs, self.network.task.decide(outputs[1])
-        if len(outputs) == 2:
-            return outputs
-        return *outputs, torch.where(outputs[2] < THRESHOLD, -1, outputs[1].argmax(1))
-
-
 def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
     require(
         all(map(find_spec, ("onnx", "onnxruntime", "onnxscript"))),
         "Export needs the onnx extra: pip install onnx onnxruntime onnxscript",
     )
-    size = 4 * classifier._model.parameter_count()
+    size = 4 * classifier.model.parameter_count()
     require(size < _LARGEST_FILE, "One ONNX file holds at most 2 GiB. Train a smaller model.")
     import onnxruntime
 
@@ -48,12 +34,17 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
         "classes": classifier.classes,
         "preprocessing": preprocessing.to_dict(),
         "preprocessing_steps": preprocessing.steps(),
-    } | ({"thresholds": classifier.thresholds} if classifier.thresholds else {})
+    }
+    if classifier.thresholds:
+        metadata["thresholds"] = classifier.thresholds
     content = _convert(network, {key: json.dumps(value) for key, value in metadata.items()})
     runtime = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
     pixels = blotches(*preprocessing.input_shape)
     batches = [runtime.run(None, {"images": batch.numpy()}) for batch in (pixels / 255).split([1, 3])]
-    outputs = {place: torch.cat([torch.from_numpy(batch[place]) for batch in batches]) for place in range(2 + reject)}
+    outputs = {
+        output.name: torch.cat([torch.from_numpy(batch[place]) for batch in batches])
+        for place, output in enumerate(runtime.get_outputs())
+    }
     difference = network.require_agreement(pixels, outputs, "Upgrade onnxscript and onnxruntime, and try again.")
     write_atomically(path, content)
     return Exported(difference, [f"Wrote {path}. Its outputs are within {difference:.1g} of the model's."])
@@ -61,18 +52,15 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
 
 def _convert(network: Network, metadata: dict[str, str]) -> bytes:
     logger = logging.getLogger("torch.onnx")
-    level, more = (
-        logger.level,
-        ["familiarity", "label"] if network.familiarity else ["labels"] * network.task.multilabel,
-    )
+    level, example = logger.level, torch.zeros(2, *network.model.input_shape)
     logger.setLevel(logging.ERROR)  # it lists the optional packages that it lacks
     try:
         with use_backend("reference"), warnings.catch_warnings(action="ignore"), torch.no_grad():
             program = torch.onnx.export(
-                _Exported(network).eval(),
-                (torch.zeros(2, *network.model.input_shape),),
+                network,
+                (example,),
                 input_names=["images"],
-                output_names=["scores", "probabilities", *more],
+                output_names=list(network(example)),
                 dynamic_shapes=({0: "batch"},),
                 opset_version=OPSET,
                 verbose=False,

@@ -1,30 +1,35 @@
 """A trained model with everything that it needs to name an image."""
 
 import math
-import os
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
+from dataclasses import replace
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 from numpy.typing import NDArray
-from torch import Tensor
+from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import ImageSource, Preprocessing, Split
 from capsulate.files import PathLike
-from capsulate.inference.familiarity import Familiarity
-from capsulate.inference.model_file import Contents, read_model, write_model
-from capsulate.inference.predictor import CHUNK, Outputs, Predictor
-from capsulate.inference.scoring import ModelOutput, infer, quick_program
-from capsulate.inference.tasks import Multiclass
-from capsulate.lowered import Program
-from capsulate.models import Model
+from capsulate.inference.folding import FoldedCopy, is_worth_folding
+from capsulate.inference.model_file import ModelFile, read_model, write_model
+from capsulate.inference.predictor import CHUNK, Predictor
+from capsulate.inference.scoring import infer
+from capsulate.inference.sources import decode_sources, single_images
+from capsulate.models import Model, ModelOutput
+from capsulate.tasks import Calibration, Curve, Decisions
 from capsulate.validation import require
 
 
 class Classifier(Predictor):
     """What `capsulate.load` returns. Build one yourself to save or export a model from a loop of your own."""
+
+    model: Model
+    preprocessing: Preprocessing
+    source: Path | None
+    """The model file or run folder from which it was opened."""
 
     def __init__(
         self,
@@ -34,57 +39,84 @@ class Classifier(Predictor):
         temperature: float = 1.0,
     ) -> None:
         channels, height, width = model.input_shape
-        self.model, self.classes, self.temperature = model, tuple(map(str, classes)), float(temperature)
+        self.model = model
+        self.classes = tuple(map(str, classes))
         self.preprocessing = preprocessing or Preprocessing(height, width, channels)
-        distinct = len(set(self.classes)) == len(self.classes) == model.classes
-        require(distinct, f"The model has {model.classes} classes. Give each a name of its own.")
+        self.calibration = Calibration(curve=Curve(float(temperature)))
+        self.reading = {}
+        self.source = None
+        self._folded: FoldedCopy | None = None
+        are_distinct = len(set(self.classes)) == len(self.classes) == model.classes
+        require(are_distinct, f"The model has {model.classes} classes. Give each a name of its own.")
         require(self.preprocessing.input_shape == model.input_shape, "The preprocessing must give the model's input.")
-        require(0 < self.temperature < math.inf, f"temperature must be above 0, not {temperature}.")
-        self._familiarity: Familiarity | None = None
-        self._source: Path | None = None
-        self._remembered, self._task = {}, Multiclass()
+
+    @classmethod
+    def open(cls, path: PathLike, trunk: nn.Module | None = None) -> Self:
+        """Open a model file, or a run folder that holds one. `trunk` is as for `read_model`."""
+        contents = read_model(Path(path), trunk)
+        classifier = cls(contents.model, contents.classes, contents.preprocessing)
+        classifier.calibration = contents.calibration
+        classifier.reading = contents.reading
+        classifier.source = Path(path).absolute()
+        if is_worth_folding(contents.model):
+            classifier._folded = FoldedCopy(contents.model)
+        return classifier
+
+    def save(self, path: PathLike) -> None:
+        contents = ModelFile(self.model, self.classes, self.preprocessing, self.calibration, self.reading)
+        write_model(Path(path), contents, self.model.state_dict())
 
     @property
-    def model(self) -> Model:
-        """Whoever has it may change it, so from then on predictions run through it and not through a lowered copy."""
-        self._is_private = False
-        return self._model
+    def temperature(self) -> float:
+        """What the logits are divided by before they become probabilities."""
+        return self.calibration.curve.temperature
 
-    @model.setter
-    def model(self, model: Model) -> None:
-        self._model, self._is_private = model, False
+    @temperature.setter
+    def temperature(self, temperature: float) -> None:
+        curve = self.calibration.curve._replace(temperature=float(temperature))
+        self.calibration = replace(self.calibration, curve=curve)
 
-    @cached_property
-    def _program(self) -> Program | None:
-        return quick_program(self._model)
+    @property
+    def preprocessings(self) -> list[Preprocessing]:
+        return [self.preprocessing]
 
-    def _infer(self, images: Tensor | Split) -> ModelOutput:
-        return infer(self._model, images, self.preprocessing, self._program if self._is_private else None)
+    def infer(self, images: Tensor | Split) -> ModelOutput:
+        """Return the logits and embeddings of decoded images, or of floats [N, *input_shape] in [0, 1]."""
+        folded = self._folded
+        program = folded.program if folded and folded.stands_for(self.model) else None
+        return infer(self.model, images, self.preprocessing, program)
 
-    def _decided(self, logits: Tensor) -> Tensor:
-        return self._task.decide(self._task.probabilities(logits.double(), self.temperature))
-
-    def save(self, path: str | Path) -> None:
-        fitted = self.temperature, self._familiarity, self._remembered, self._task
-        write_model(
-            Path(path), Contents(self._model, self.classes, self.preprocessing, *fitted), self._model.state_dict()
+    def decide(self, images: Mapping[Preprocessing, Tensor | Split]) -> Decisions:
+        output, calibration = self.infer(images[self.preprocessing]), self.calibration
+        require(
+            math.isfinite(output.logits.sum()),
+            "The model's output is not finite. Its weights are damaged; train it again.",
+        )
+        probabilities = calibration.probabilities(output.logits.double())
+        return Decisions(
+            labels=calibration.decide(probabilities),
+            scores=calibration.task.scores(self.model.scores, output.logits),
+            probabilities=probabilities,
+            familiarity=calibration.familiarity_of(probabilities, output.embeddings),
         )
 
+    def require_rejection(self) -> None:
+        self.calibration.require_rejection()
+
     def embed(self, images: ImageSource | Iterable[ImageSource]) -> NDArray[np.float32]:
-        """[N, features], for the images that `predict` takes. docs/deploying.md says what each model's features are."""
-        sources, parts = list(self._sources(images)), []
+        """Return [N, features] for the images that `predict` takes. docs/deploying.md says what the features are."""
+        sources = list(single_images(images, self.preprocessing))
         require(sources, "Give at least one image.")
+        parts = []
         with console.progress("Embedding", len(sources)) as advance:
             for start in range(0, len(sources), CHUNK):
+                decoded, _ = decode_sources(sources[start : start + CHUNK], self.preprocessings, first_number=start)
                 with console.silenced():
-                    held, _ = self._decoded(sources[start : start + CHUNK], start, None)
-                    parts.append(self._infer(held[self.preprocessing]).features.numpy())
+                    parts.append(self.infer(decoded[self.preprocessing]).embeddings.numpy())
                 advance(len(parts[-1]))
         return np.concatenate(parts)
 
-    def export(
-        self, path: str | Path, *, int8: bool = False, data: PathLike | None = None, reject: bool = False
-    ) -> float:
+    def export(self, path: PathLike, *, int8: bool = False, data: PathLike | None = None, reject: bool = False) -> float:
         """Write NAME.onnx, or NAME.c and its header, and check it against the model.
 
         Returns their largest difference, which is NaN if there is no C compiler to check with.
@@ -93,44 +125,9 @@ class Classifier(Predictor):
             int8: Whether the C computes on bytes, calibrated on the run's training images or on `data`.
             reject: Whether it answers -1 for an unfamiliar image.
         """
-        from capsulate.inference.export import export
+        from capsulate.export import export  # which lies above this module
 
         exported = export(self, Path(path), int8=int8, data=data, reject=reject)
         if Path(path).suffix.lower() == ".c":
             console.notify("\n".join(exported.lines))
         return exported.difference
-
-    def _require_threshold(self) -> None:
-        require(not self._task.multilabel, "A model of several labels cannot reject. It may give an image no label.")
-        require(
-            self._familiarity is not None,
-            "This model has no threshold to reject by: a run finds one as it ends. Finish its run or, if it is "
-            "from an earlier version, train it for one more epoch with --from.",
-        )
-
-    @property
-    def _preprocessings(self) -> list[Preprocessing]:
-        return [self.preprocessing]
-
-    def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
-        logits, features = self._infer(images[self.preprocessing])
-        probabilities = self._task.probabilities(logits.double(), self.temperature)
-        require(
-            math.isfinite(logits.sum()), "The model's output is not finite. Its weights are damaged; train it again."
-        )
-        if (known := self._familiarity) and known.means.shape == (logits.shape[1], features.shape[1]):
-            familiarity = known(probabilities, features)
-        else:
-            familiarity = probabilities.amax(1)
-        return Outputs(
-            self._task.decide(probabilities), self._task.scores(self._model, logits), probabilities, familiarity
-        )
-
-
-def read_classifier(path: str | os.PathLike[str]) -> Classifier:
-    """From a model file, or a run folder that holds one."""
-    model, classes, preprocessing, temperature, familiarity, reading, task = read_model(Path(path))
-    classifier = Classifier(model, classes, preprocessing, temperature)
-    classifier._familiarity, classifier._source, classifier._is_private = familiarity, Path(path).absolute(), True
-    classifier._remembered, classifier._task = reading, task
-    return classifier

@@ -10,8 +10,8 @@ from torch import Tensor
 from capsulate.data import Preprocessing, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import Classifier
-from capsulate.inference.predictor import Outputs, Predictor
-from capsulate.inference.tasks import Multilabel
+from capsulate.inference.predictor import Predictor
+from capsulate.tasks import Calibration, Curve, Decisions
 from capsulate.validation import coerce, require
 
 Combination = Literal["probabilities", "scores"]
@@ -25,10 +25,20 @@ class Ensemble(Predictor):
     """
 
     def __init__(self, members: Iterable[Classifier], combine: Combination = "probabilities") -> None:
-        self.members, self.combine = tuple(members), coerce("combine", combine, Combination)
+        self.members = tuple(members)
+        self.combine = coerce("combine", combine, Combination)
         require(self.members, "An ensemble needs at least one model.")
-        self.classes, self._remembered = self.members[0].classes, self.members[0]._remembered
-        bands = {each.channels if each.color == "auto" else None for each in self._preprocessings}
+        first = self.members[0]
+        self.classes, self.reading = first.classes, first.reading
+        self._require_alike()
+        thresholds = [member.thresholds for member in self.members if member.thresholds]
+        means = tuple(fmean(by_class[name] for by_class in thresholds) for name in first.thresholds or ())
+        self.calibration = Calibration(first.calibration.task, Curve(thresholds=means))
+        if self.combine == "scores":  # a task that cannot go by scores says so now
+            self.calibration.task.decide_by_scores(torch.zeros(1, len(self.classes)))
+
+    def _require_alike(self) -> None:
+        bands = {way.channels if way.color == "auto" else None for way in self.preprocessings}
         require(len(bands) == 1, "These models read different kinds of array. Join models of the same channels.")
         for number, member in enumerate(self.members, 1):
             if odd := sorted(set(self.classes) ^ set(member.classes)):
@@ -36,30 +46,30 @@ class Ensemble(Predictor):
                     f"Models 1 and {number} have different classes: only one knows {', '.join(map(repr, odd[:5]))}. "
                     "Train an ensemble's members on the same classes."
                 )
-        self._task, thresholds = self.members[0]._task, [each for member in self.members if (each := member.thresholds)]
-        if thresholds:
-            require(
-                len(thresholds) == len(self.members), "Only some of these models give several labels. Join one kind."
-            )
-            require(self.combine == "probabilities", "Several labels go by probabilities. Leave out --combine.")
-            self._task = Multilabel(0, tuple(fmean(each[name] for each in thresholds) for name in self.classes))
+        tasks = {member.calibration.task.name for member in self.members}
+        require(len(tasks) == 1, "Only some of these models give several labels. Join one kind.")
 
     @property
-    def _preprocessings(self) -> list[Preprocessing]:
+    def preprocessings(self) -> list[Preprocessing]:
         return list(dict.fromkeys(member.preprocessing for member in self.members))
 
-    def _require_threshold(self) -> None:
+    def require_rejection(self) -> None:
         for member in self.members:
-            member._require_threshold()
+            member.require_rejection()
 
-    def _outputs(self, images: Mapping[Preprocessing, Tensor | Split]) -> Outputs:
-        scores, probabilities, familiarity = [], [], torch.zeros(())
+    def decide(self, images: Mapping[Preprocessing, Tensor | Split]) -> Decisions:
+        scores, probabilities, familiarities = [], [], []
         for member in self.members:
-            outputs, order = member._outputs(images), [member.classes.index(name) for name in self.classes]
-            scores.append(outputs.scores[:, order])
-            probabilities.append(outputs.probabilities[:, order])
-            familiarity = familiarity + outputs.familiarity / len(self.members)
-        total, mean = torch.stack(scores).sum(0), torch.stack(probabilities).mean(0)
+            decisions = member.decide(images)
+            order = [member.classes.index(name) for name in self.classes]
+            scores.append(decisions.scores[:, order])
+            probabilities.append(decisions.probabilities[:, order])
+            familiarities.append(decisions.familiarity)
+        total_score = torch.stack(scores).sum(0)
+        mean_probability = torch.stack(probabilities).mean(0)
+        familiarity = torch.stack(familiarities).mean(0)
         if self.combine == "scores":
-            return Outputs(total.argmax(1), total, mean, familiarity)
-        return Outputs(self._task.decide(mean), total / len(self.members), mean, familiarity)
+            labels = self.calibration.task.decide_by_scores(total_score)
+            return Decisions(labels, total_score, mean_probability, familiarity)
+        labels = self.calibration.decide(mean_probability)
+        return Decisions(labels, total_score / len(self.members), mean_probability, familiarity)

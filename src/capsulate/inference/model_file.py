@@ -1,77 +1,83 @@
-"""The model file: weights, architecture, class names, preprocessing and temperature. See docs/formats.md."""
+"""The model file: weights, architecture, class names, preprocessing and calibration. See docs/formats.md."""
 
-import math
+import copy
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
+from torch import Tensor, nn
 
 from capsulate.data import Preprocessing
 from capsulate.errors import CapsulateError
-from capsulate.inference.familiarity import Familiarity
-from capsulate.inference.tasks import Task, stored_task
 from capsulate.inference.tensor_file import read_tensors, write_tensors
-from capsulate.models import Model, create_model
+from capsulate.models import Model, build_model
 from capsulate.options.data import Reading
+from capsulate.options.rules import PRESENT_FORMAT
+from capsulate.tasks import Calibration
+from capsulate.tasks.familiarity import Familiarity
+from capsulate.upgrade import upgrade_model
 
-FORMAT = 2
-MODEL_FILE = "model.safetensors"
-RECIPE_FILE = "recipe.toml"  # beside it, in a run folder
+MODEL_FILE = "model.safetensors"  # in a run folder
+
 _FAMILIARITY = [f"familiarity/{name}" for name in Familiarity._fields]
 
 
-class Contents(NamedTuple):
+class ModelFile(NamedTuple):
     model: Model
     classes: tuple[str, ...]
     preprocessing: Preprocessing
-    temperature: float
-    familiarity: Familiarity | None
+    calibration: Calibration
     reading: dict[str, Any]  # the options by which its training data was read
-    task: Task
 
 
-def write_model(path: Path, contents: Contents, weights: dict[str, torch.Tensor]) -> None:
-    model, classes, preprocessing, temperature, familiarity, reading, task = contents
+def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> None:
     description = {
-        "format": FORMAT,
-        "model": model.name,
-        "options": asdict(model.options),
-        "classes": classes,
-        "preprocessing": preprocessing.to_dict(),
-        "temperature": temperature,
-        "reading": reading,
-        "task": asdict(task),
+        "format": PRESENT_FORMAT,
+        "model": contents.model.name,
+        "options": asdict(contents.model.options),
+        "classes": contents.classes,
+        "preprocessing": contents.preprocessing.to_dict(),
+        "reading": contents.reading,
+        **contents.calibration.to_dict(),
     }
-    write_tensors(path, "model", description, weights | dict(zip(_FAMILIARITY, familiarity or (), strict=False)))
+    tensors = dict(weights)
+    if contents.calibration.familiarity is not None:
+        tensors |= zip(_FAMILIARITY, contents.calibration.familiarity, strict=True)
+    write_tensors(path, "model", description, tensors)
 
 
-def read_model(path: Path) -> Contents:
-    """`path` is a model file, or a run folder that holds one."""
+def read_model(path: Path, trunk: nn.Module | None = None) -> ModelFile:
+    """Open a model file, or a run folder that holds one.
+
+    A model that was trained on a user's backbone needs a module like it as `trunk`. It gets a copy of that module.
+    """
     if path.is_dir():
         if not (path / MODEL_FILE).exists():
             raise CapsulateError(f"{path} holds no {MODEL_FILE}. Give a run that has finished at least one epoch.")
         path /= MODEL_FILE
-    description, weights = read_tensors(path, "model", FORMAT)
+    stored, tensors = read_tensors(path, "model", PRESENT_FORMAT)
     try:
-        classes, temperature = tuple(description["classes"]), description["temperature"]
-        if not all(isinstance(name, str) for name in classes) or not 0 < temperature < math.inf:
-            raise TypeError("its classes or temperature")
-        if "backbone" in description["options"] and not description["options"]["backbone_description"]:
-            raise TypeError("its backbone")  # which would be fetched
-        preprocessing = Preprocessing.from_dict(description["preprocessing"])
-        reading = Reading(**description.get("reading", {})).reading()
-        task = stored_task(description.get("task"))
-        with torch.random.fork_rng(devices=[]):
-            model = create_model(
-                description["model"], preprocessing.input_shape, len(classes), **description["options"]
-            )
-        familiarity = Familiarity(*map(weights.pop, _FAMILIARITY)) if _FAMILIARITY[0] in weights else None
-        model.load_state_dict(weights)
+        return _assemble(upgrade_model(stored), tensors, copy.deepcopy(trunk))
     except CapsulateError as error:
         raise CapsulateError(f"Cannot open {path}. {error}") from error
-    except (KeyError, TypeError, RuntimeError) as error:
-        is_own = isinstance(error, RuntimeError) and description["options"].get("trunk") == "backbone"
-        cause = "was trained with another backbone" if is_own else "is damaged"
+    except (KeyError, TypeError, ValueError, RuntimeError) as error:
+        weights_differ = isinstance(error, RuntimeError) and trunk is not None
+        cause = "was trained with another backbone" if weights_differ else "is damaged"
         raise CapsulateError(f"{path} {cause}: {' '.join(str(error).split()):.300}") from error
-    return Contents(model.cpu().eval(), classes, preprocessing, temperature, familiarity, reading, task)
+
+
+def _assemble(description: dict[str, Any], tensors: dict[str, Tensor], trunk: nn.Module | None) -> ModelFile:
+    classes, options = tuple(description["classes"]), description["options"]
+    if not all(isinstance(name, str) for name in classes) or not description["temperature"] > 0:
+        raise TypeError("its classes or temperature")
+    if "backbone" in options and not options["backbone_description"]:
+        raise TypeError("its backbone")  # which would be fetched
+    preprocessing = Preprocessing.from_dict(description["preprocessing"])
+    reading = Reading(**description["reading"]).reading()
+    familiarity = Familiarity(*map(tensors.pop, _FAMILIARITY)) if _FAMILIARITY[0] in tensors else None
+    calibration = Calibration.from_dict(description, familiarity)
+    with torch.random.fork_rng(devices=[]):
+        model = build_model(description["model"], preprocessing.input_shape, len(classes), options, trunk)
+    model.load_state_dict(tensors)
+    return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading)

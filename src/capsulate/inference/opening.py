@@ -5,9 +5,8 @@ from typing import overload
 from torch import nn
 
 from capsulate.files import PathLike
-from capsulate.inference.classifier import Classifier, read_classifier
+from capsulate.inference.classifier import Classifier
 from capsulate.inference.ensemble import Combination, Ensemble
-from capsulate.models import own_backbone
 from capsulate.validation import require
 
 
@@ -24,10 +23,10 @@ def load(
 
     Args:
         combine: Whether an ensemble averages `probabilities`, or sums `scores`.
-        backbone: For a model that was trained on a backbone of your own, a module like it.
+        backbone: For a model that was trained on a backbone of your own, a module like it. The model gets a copy.
     """
     require(backbone is None or not others, "Load each model with its own backbone, and join them in an Ensemble.")
     require(others or combine == "probabilities", "combine has no effect on one model. Add another, as with --with.")
-    with own_backbone(backbone):
-        members = [read_classifier(path) for path in (model, *others)]
+    require(backbone is None or isinstance(backbone, nn.Module), f"backbone must be a module, not {backbone!r}.")
+    members = [Classifier.open(path, backbone) for path in (model, *others)]
     return Ensemble(members, combine) if others else members[0]

@@ -77,6 +77,7 @@ class Backbone(nn.Module):
 
         super().__init__()
         self.name, self.bgr, self.patch = name, description["bgr"], _patch(description["network"])
+        self.description = description
         self.kind, config = _configuration(name, description["network"])
         self.channels = getattr(config, "num_channels", 3)
         require(
@@ -101,6 +102,9 @@ class Backbone(nn.Module):
         self.width, self.grid = sum(self.widths), [min(side, _LARGEST_GRID) for side in grids[0].shape[2:]]
         self.register_state_dict_post_hook(Backbone._to_published_names)  # type: ignore[no-untyped-call]
         self.register_load_state_dict_pre_hook(Backbone._from_published_names)  # type: ignore[no-untyped-call]
+
+    def extra_repr(self) -> str:
+        return json.dumps(self.description, sort_keys=True)
 
     def load_pretrained(self) -> None:
         self.load_state_dict({f"network.{key}": value for key, value in hub.read_weights(self.name).items()})

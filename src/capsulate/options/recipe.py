@@ -73,6 +73,7 @@ class Recipe(Augmentation, DataOptions):
         own_names = {member.name for member in fields(cls)}
         own = {name: value for name, value in settings.items() if name in own_names}
         architecture = {name: value for name, value in settings.items() if name not in own_names and value is not None}
+        architecture.pop("preset", None)
         return cls(**own, architecture=architecture)
 
     def __getattr__(self, name: str) -> Any:

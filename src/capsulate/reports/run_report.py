@@ -117,7 +117,7 @@ def _figures(split: str, answers: Predictions) -> dict[str, Any]:
 
 
 def _analyse(classifier: Classifier, split: Split, answers: Predictions) -> dict[str, Any]:
-    model = classifier._model
+    model = classifier.model
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
     layers, right = routing.layers if routing else (), np.flatnonzero(answers.correct)
     drawings = None
@@ -138,7 +138,7 @@ def _analyse(classifier: Classifier, split: Split, answers: Predictions) -> dict
 
 
 def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
-    is_vector = isinstance(classifier._model, VectorModel)  # whose images cost ten times as much
+    is_vector = isinstance(classifier.model, VectorModel)  # whose images cost ten times as much
     changes = robustness(classifier, split, limit=_INSPECTED if is_vector else _WARPED)
     by_axis = {"Rotation, degrees": (0, changes.rotation), "Shift": (0, changes.shift), "Scale": (1, changes.scale)}
     floor = 0.9 * min(accuracy for _, curve in by_axis.values() for accuracy in curve.values())

@@ -36,7 +36,7 @@ def choose_recipe(request: Request, manifest: Manifest) -> Choice:
     if recipe.backbone and not recipe.architecture.get("backbone_description"):
         backbone = hub.locate(recipe.backbone)
         description = describe(backbone)
-        side = suitable_side(description, facts.typical_side)
+        side = suitable_side(description, facts.side)
         architecture = recipe.architecture | {"backbone": backbone}
         recipe = replace(recipe, size=recipe.size or (side, side), architecture=architecture)
     if not recipe.size:

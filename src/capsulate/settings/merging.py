@@ -34,7 +34,6 @@ def merge(*layers: Settings) -> Recipe:
         carried = _carried_over(layer, model)
         outdated = _outdated_by(carried, settings)
         settings = {name: value for name, value in settings.items() if name not in outdated} | carried
-    settings.pop("preset", None)
     if settings.get("backbone") == "none":
         require(not needs_backbone(model), f"The {model} model needs a backbone. Choose --model matrix or cnn.")
         del settings["backbone"]

@@ -42,9 +42,9 @@ def choose_preset(facts: DataFacts, asked: Settings) -> Preset:
     model = known_model(asked.get("model", Recipe.model))
     is_adaptive = asked.get("preset", "auto") == "auto"
     backbone = asked.get("backbone", "auto" if is_adaptive else None)
-    size = f"about {facts.typical_side:.0f} pixels a side"
+    size = f"about {facts.side:.0f} pixels a side"
     is_own = facts.usual is None
-    is_large = facts.typical_side >= _PHOTOGRAPH_SIDE
+    is_large = facts.side >= _PHOTOGRAPH_SIDE
 
     if backbone not in (None, "auto", "none"):
         return _on_backbone(model, backbone, "a backbone is named")

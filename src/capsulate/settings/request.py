@@ -10,7 +10,6 @@ from torch import nn
 
 from capsulate.files import PathLike
 from capsulate.inference import Classifier
-from capsulate.inference.model_file import read_classifier
 from capsulate.options.data import DataOptions
 from capsulate.options.matrix import LayerOptions, RoutingOptions
 from capsulate.options.parsing import Settings, parse_settings
@@ -49,7 +48,7 @@ def read_request(recipe: PathLike | None, flags: Mapping[str, Any], trunk: nn.Mo
     source = (from_file | from_flags).get("start_from")
     if source is None:
         return Request((from_file, from_flags))
-    start = read_classifier(source, trunk)
+    start = Classifier.open(source, trunk)
     # The start's settings lie just under whatever names it. A run's own recipe already holds all that it took from it.
     if "start_from" in from_flags:
         layers = [from_file, settings_of(start), from_flags]

@@ -7,9 +7,9 @@ from typing import Any
 
 from capsulate.nn.routing import routing_for
 from capsulate.sweeps.table import CONTROLS, configuration_name
-from capsulate.training.parsing import read_settings
+from capsulate.options.parsing import parse_settings
 from capsulate.training.presets import compose
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 from capsulate.validation import require
 
 MOST_RUNS = 5_000
@@ -31,7 +31,7 @@ def configurations(
         schedules += itertools.product(range(1, up_to + 1), repeat=len(own))
 
     def changed(**changes: Any) -> Recipe:
-        return compose(base.given(), read_settings(changes)).described(base.architecture.get("backbone_description"))
+        return compose(base.given(), parse_settings(changes)).described(base.architecture.get("backbone_description"))
 
     schedules = schedules or [own or None]
     first: Any = changed(iterations=schedules[0]).options()

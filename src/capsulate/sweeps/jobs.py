@@ -20,7 +20,7 @@ from capsulate.training import launch
 from capsulate.training.devices import choose_device
 from capsulate.training.distributed import Distributed
 from capsulate.training.plan import dataset_of, make_plan, start_of
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 from capsulate.training.run import RECIPE_FILE, Run
 
 

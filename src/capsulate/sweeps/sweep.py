@@ -28,7 +28,7 @@ from capsulate.training.feature_file import discard_features
 from capsulate.training.loaders import FeatureLoader, OneImageLoader
 from capsulate.training.plan import Plan, dataset_of, make_plan, start_of
 from capsulate.training.predictions_file import read_predictions
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 from capsulate.training.run import DUPLICATES_FILE, METRICS_FILE, Run, require_unused
 from capsulate.training.state import Progress
 from capsulate.training.trainer import FROZEN_SHARE, Trainer

@@ -1,1 +1,1 @@
-"""Recipes, the loop, run folders and several processes. This file imports nothing, so `recipe` needs no torch."""
+"""Training: the plan, the loop, run folders and several processes."""

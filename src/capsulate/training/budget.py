@@ -12,7 +12,6 @@ from capsulate.models import Model
 _BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
 _BYTES_PER_FROZEN_PARAMETER = 4 * 6
 _PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
-_LARGEST_PROBED_SIDE = 64
 
 
 def device_memory(device: torch.device) -> float:
@@ -34,31 +33,29 @@ def require_room_for_step(model: Model, batch_size: int) -> None:
 
 
 def step_memory(model: Model, batch_size: int) -> float:
-    """In bytes, from what autograd saves for one image, which is a small one where the model allows it."""
+    """Return the bytes that a step needs, from what autograd saves in a trial pass of one image."""
     channels, *size = model.input_shape
-    own_backbone = getattr(model.options, "trunk", None) == "backbone"
-    largest = math.inf if model.fixed_size or own_backbone else max(_LARGEST_PROBED_SIDE, 2 * model.smallest_side)
-    probed = [int(min(side, largest)) for side in size]
+    trial_size = model.trial_size()
     parameters = list(model.parameters())
-    saved: dict[int, int] = {}
+    saved: dict[int, int] = {}  # bytes by address
 
     def note(tensor: Tensor) -> Tensor:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    image = parameters[0].new_zeros(1, channels, *probed)
+    image = parameters[0].new_zeros(1, channels, *trial_size)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss = model.eval().loss(image, image.new_zeros(1, dtype=torch.int64))
     # Going backward too loads every kernel, so that no compilation counts as training time.
-    torch.autograd.grad(loss, [each for each in parameters if each.requires_grad], allow_unused=True)
-    weights = {each.untyped_storage().data_ptr() for each in parameters}
-    per_image: float = sum(count for address, count in saved.items() if address not in weights)
-    per_image *= math.prod(size) / math.prod(probed)
+    torch.autograd.grad(loss, [weight for weight in parameters if weight.requires_grad], allow_unused=True)
+    of_weights = {weight.untyped_storage().data_ptr() for weight in parameters}
+    per_trial_image = sum(count for address, count in saved.items() if address not in of_weights)
+    per_image = per_trial_image * math.prod(size) / math.prod(trial_size)
     return _PEAK_OVER_SAVED * per_image * batch_size + _weight_memory(model)
 
 
 def _weight_memory(model: Model) -> int:
     return sum(
-        each.numel() * (_BYTES_PER_PARAMETER if each.requires_grad else _BYTES_PER_FROZEN_PARAMETER)
-        for each in model.parameters()
+        weight.numel() * (_BYTES_PER_PARAMETER if weight.requires_grad else _BYTES_PER_FROZEN_PARAMETER)
+        for weight in model.parameters()
     )

@@ -21,8 +21,9 @@ def checked(callbacks: Callback | Iterable[Callback]) -> list[Callback]:
 
 
 def asks_to_stop(callbacks: Iterable[Callback], epoch: Epoch) -> bool:
-    """Only a plain True does, so that what a logger happens to return cannot end a run."""
-    return any([(answer := callback(epoch)) is True or answer is np.True_ for callback in callbacks])  # noqa: C419
+    """Call every callback. Only a plain True stops, so that what a logger happens to return cannot end a run."""
+    answers = [callback(epoch) for callback in callbacks]
+    return any(answer is True or answer is np.True_ for answer in answers)
 
 
 def require_tensorboard() -> None:

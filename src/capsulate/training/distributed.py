@@ -1,4 +1,4 @@
-"""The processes that `torchrun` starts. Alone, a process is its own leader, and every exchange is nothing."""
+"""The processes that `torchrun` starts. Alone, a process is the main one, and every exchange is nothing."""
 
 import os
 import time
@@ -26,11 +26,11 @@ class Distributed:
 
     @property
     def is_main(self) -> bool:
-        """The leader alone touches the run folder, so the machines need no common disk."""
+        """The main process alone touches the run folder, so the machines need no common disk."""
         return self.rank == 0
 
-    def from_leader(self, work: Callable[[], T]) -> T:
-        """Do `work` in the leader. Its result, or the user's mistake that it found, reaches every process."""
+    def from_main(self, work: Callable[[], T]) -> T:
+        """Do `work` in the main process. Its result, or the user's mistake that it found, reaches every process."""
         if self.size == 1:
             return work()
         outcome: list[Any] = [None]
@@ -46,14 +46,14 @@ class Distributed:
         return result
 
     def all_reduce(self, tensor: Tensor) -> Tensor:
-        """The sum over all processes, on the CPU."""
+        """Return the sum over all processes, on the CPU."""
         tensor = tensor.to("cpu", copy=True)
         if self.size > 1:
             dist.all_reduce(tensor)
         return tensor
 
     def restarted(self) -> bool:
-        """Only a machine that lost a worker counts the restart."""
+        """Return whether `torchrun` has started again. Only a machine that lost a worker counts that."""
         return bool(self.all_reduce(torch.tensor(restarts())))
 
     @property
@@ -62,19 +62,19 @@ class Distributed:
         return slice(self.rank, None, self.size)
 
     def gather(self, rows: Tensor, count: int) -> Tensor:
-        """All rows, from each process's own."""
+        """Return all rows, from each process's own."""
         whole = rows.new_zeros(count, *rows.shape[1:])
         whole[self.own] = rows
         return self.all_reduce(whole)
 
     def synchronized(self, module: nn.Module, idle_parameters: bool) -> nn.Module:
-        """`module`, with its gradients averaged over the peers."""
+        """Return `module`, with its gradients averaged over the processes."""
         if self.size == 1:
             return module
         return nn.parallel.DistributedDataParallel(module, find_unused_parameters=idle_parameters)
 
     def broadcast(self, tensors: Iterable[Tensor]) -> None:
-        """Take the leader's values."""
+        """Take the main process's values."""
         if self.size > 1:
             for tensor in tensors:
                 dist.broadcast(tensor.detach(), 0)
@@ -82,7 +82,7 @@ class Distributed:
 
 @contextmanager
 def joined() -> Iterator[Distributed]:
-    """Join the peers that the environment describes. Only their leader speaks."""
+    """Join the processes that the environment describes. Only the main one speaks."""
     if process_count() == 1:
         yield Distributed()
         return
@@ -95,16 +95,16 @@ def joined() -> Iterator[Distributed]:
         backend = "cpu:gloo,cuda:nccl" if torch.cuda.is_available() and dist.is_nccl_available() else "gloo"
         dist.init_process_group(backend, store=store, rank=rank, world_size=size)
     try:
-        peers = Distributed(dist.get_rank(), dist.get_world_size())
-        with console.silenced(not peers.is_main):
-            yield peers
+        distributed = Distributed(dist.get_rank(), dist.get_world_size())
+        with console.silenced(not distributed.is_main):
+            yield distributed
     finally:
         if ours:
             dist.destroy_process_group()
 
 
 def _new_prefix(store: Any, rank: int, size: int) -> str:
-    """One that all peers share, and no earlier start had: the store still holds the dead processes' addresses."""
+    """Return one that all processes share, and no earlier start had: the store still holds the dead processes' addresses."""
     own = f"capsulate/{uuid.uuid4().hex}"
     if rank:
         store.set(f"capsulate/asking/{rank}", own)
@@ -123,9 +123,9 @@ def process_count() -> int:
 
 
 def restarts() -> int:
-    """How often `torchrun` has started this command again after losing a worker."""
+    """Return how often `torchrun` has started this command again after losing a worker."""
     return int(os.environ.get("TORCHELASTIC_RESTART_COUNT", 0))
 
 
-def is_leader() -> bool:
+def is_main_process() -> bool:
     return process_count() == 1 or int(os.environ.get("RANK", 0)) == 0

@@ -1,4 +1,4 @@
-"""A frozen backbone's features on disk, so that each image passes through it once."""
+"""A frozen trunk's features on disk, so that each image passes through it once."""
 
 import hashlib
 import os
@@ -9,6 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from filelock import FileLock
+from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
@@ -18,7 +19,7 @@ _DIGEST = "V32"
 
 
 def discard_features(folder: Path) -> None:
-    """Of a run or a sweep. Those that `CAPSULATE_FEATURES` keeps are elsewhere."""
+    """Delete those of a run or a sweep. Those that `CAPSULATE_FEATURES` keeps are elsewhere."""
     shutil.rmtree(folder / FEATURES_FOLDER, ignore_errors=True)
 
 
@@ -33,35 +34,42 @@ class FeatureFile:
         self.row_by_digest: dict[bytes, int] = {}
 
     def rows(self, batches: Iterable[Tensor], encode: Callable[[Tensor], Tensor]) -> Tensor:
-        """Where the features of each image lie, once the new ones are encoded. Batches are uint8 [N, C, H, W]."""
+        """Return the row of each image's features, once the new ones are encoded. Batches are uint8 [N, C, H, W]."""
         rows: list[int] = []
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
             with FileLock(self.path.with_suffix(".lock")), self.path.open("ab") as file:
-                if torn := (size := self.path.stat().st_size) % self.record.itemsize:
+                size = self.path.stat().st_size
+                if torn := size % self.record.itemsize:
                     file.truncate(size - torn)
                 count = self._read_new_records()
                 for batch in batches:
                     digests = [hashlib.sha256(image.data).digest() for image in batch.contiguous().numpy()]
-                    if new := {each: place for place, each in enumerate(digests) if each not in self.row_by_digest}:
-                        records, limit = np.empty(len(new), self.record), torch.finfo(torch.float16).max
-                        records["features"] = encode(batch[list(new.values())]).float().clamp(-limit, limit).cpu()
-                        records["digest"] = list(new)
-                        file.write(records.data)
-                        self.row_by_digest |= zip(new, range(count, count := count + len(new)), strict=True)
-                    rows += map(self.row_by_digest.__getitem__, digests)
+                    new = {digest: place for place, digest in enumerate(digests) if digest not in self.row_by_digest}
+                    if new:
+                        file.write(self._records(encode(batch[list(new.values())]), list(new)).data)
+                        self.row_by_digest |= zip(new, range(count, count + len(new)), strict=True)
+                        count += len(new)
+                    rows += [self.row_by_digest[digest] for digest in digests]
                 file.flush()
                 self._read_new_records()
         except OSError as error:
             raise CapsulateError(
-                f"Cannot keep the backbone's features in {self.path.parent}: {error.strerror}. They take "
+                f"Cannot keep the trunk's features in {self.path.parent}: {error.strerror}. They take "
                 f"{self.record.itemsize / 1e3:.0f} kB an image. Make room, or name a folder in CAPSULATE_FEATURES."
             ) from error
         return torch.tensor(rows, dtype=torch.int64)
 
     def __getitem__(self, rows: Tensor) -> Tensor:
-        """float32 [N, *shape]."""
+        """Return float32 [N, *shape]."""
         return torch.from_numpy(self.records["features"][rows.cpu().numpy()]).float()
+
+    def _records(self, features: Tensor, digests: list[bytes]) -> NDArray[np.void]:
+        records = np.empty(len(digests), self.record)
+        limit = torch.finfo(torch.float16).max
+        records["features"] = features.float().clamp(-limit, limit).cpu()
+        records["digest"] = digests
+        return records
 
     def _read_new_records(self) -> int:
         known = len(self.records)

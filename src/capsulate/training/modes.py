@@ -7,7 +7,7 @@ from torch.nn.modules.batchnorm import _BatchNorm
 
 
 def norms_of(model: nn.Module) -> dict[str, _BatchNorm]:
-    return {name: each for name, each in model.named_modules() if isinstance(each, _BatchNorm)}
+    return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
 
 
 def has_statistics(norm: _BatchNorm) -> bool:
@@ -16,6 +16,7 @@ def has_statistics(norm: _BatchNorm) -> bool:
 
 
 def frozen_modules(model: nn.Module, resting: Iterable[nn.Parameter]) -> list[nn.Module]:
-    """Those whose parameters all need no gradient, or are `resting` at a rate of 0."""
-    learning = {each for each in model.parameters() if each.requires_grad}.difference(resting)
-    return [each for each in model.modules() if (own := set(each.parameters())) and own.isdisjoint(learning)]
+    """Return the modules whose parameters all need no gradient, or are `resting` at a rate of 0."""
+    learning = {weight for weight in model.parameters() if weight.requires_grad}.difference(resting)
+    parameters = {module: set(module.parameters()) for module in model.modules()}
+    return [module for module, own in parameters.items() if own and own.isdisjoint(learning)]

@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from torch.optim import SGD, Adam, AdamW, Optimizer
 
 from capsulate.models import Model
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 
 ParameterGroup = dict[str, Any]
 
@@ -19,12 +19,16 @@ _ADAM_STEP_SIZE = 0.2  # the root mean square of its update, so that both can sh
 
 
 def optimizers_for(recipe: Recipe, model: Model) -> list[Optimizer]:
-    parameters, trunk = [each for each in model.parameters() if each.requires_grad], set(model.trunk_parameters())
+    parameters = [weight for weight in model.parameters() if weight.requires_grad]
+    trunk = set(model.trunk_parameters())
 
     def groups(members: list[nn.Parameter], decay: float = recipe.weight_decay) -> list[ParameterGroup]:
+        """Return a group for the trunk and one for the head. `factor` multiplies the learning rate."""
+        of_trunk = [weight for weight in members if weight in trunk]
+        of_head = [weight for weight in members if weight not in trunk]
         return [
-            {"params": [each for each in members if (each in trunk) == inside], "weight_decay": decay, "factor": factor}
-            for inside, factor in ((True, recipe.trunk_rate_factor), (False, 1.0))
+            {"params": of_trunk, "weight_decay": decay, "factor": recipe.trunk_rate_factor},
+            {"params": of_head, "weight_decay": decay, "factor": 1.0},
         ]
 
     if recipe.optimizer == "adam":
@@ -32,11 +36,11 @@ def optimizers_for(recipe: Recipe, model: Model) -> list[Optimizer]:
     if recipe.optimizer == "sgd":
         return [SGD(groups(parameters), momentum=_MOMENTUM)]
     filters = _hidden_filters(model) if recipe.optimizer == "muon" else set()
-    matrices = [each for each in parameters if each.ndim > 1 and each not in filters]
-    biases_and_scales = [each for each in parameters if each.ndim <= 1]
+    matrices = [weight for weight in parameters if weight.ndim > 1 and weight not in filters]
+    biases_and_scales = [weight for weight in parameters if weight.ndim <= 1]
     return [
         AdamW(groups(matrices) + groups(biases_and_scales, decay=0.0), fused=True),
-        Muon(groups([each for each in parameters if each in filters]), recipe.weight_decay),
+        Muon(groups([weight for weight in parameters if weight in filters]), recipe.weight_decay),
     ]
 
 
@@ -46,8 +50,8 @@ def set_rate(optimizer: Optimizer, rate: float) -> None:
 
 
 def _hidden_filters(model: nn.Module) -> set[Tensor]:
-    """Not those that read the image or one map each: they have too few directions to even out."""
-    return {each.weight for each in model.modules() if isinstance(each, nn.Conv2d) and each.weight.shape[1] > 3}
+    """Return the filters, but not those that read the image or one map each: they have too few directions."""
+    return {layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d) and layer.weight.shape[1] > 3}
 
 
 class Muon(Optimizer):
@@ -74,7 +78,7 @@ class Muon(Optimizer):
 
 
 def orthogonalize(matrix: Tensor) -> Tensor:
-    """[rows, columns] with the same singular vectors, and singular values near 1.
+    """Return [rows, columns] with the same singular vectors, and singular values near 1.
 
     The Newton-Schulz iteration runs on the small Gram matrix, so only two products have the full size.
     """

@@ -11,15 +11,15 @@ from pathlib import Path
 from typing import Any, Literal
 
 from capsulate import console
-from capsulate.data import Dataset
+from capsulate.data import MANIFEST_FILE, Data, Manifest, Split, read_manifest, require_in_place, rows_of, scan
 from capsulate.errors import CapsulateError
 from capsulate.evaluation import Evaluation
 from capsulate.files import csv_text, locked, read_json, write_atomically
-from capsulate.inference.model_file import MODEL_FILE, RECIPE_FILE
+from capsulate.inference.model_file import MODEL_FILE
 from capsulate.markup import html_table
 from capsulate.training.predictions_file import read_predictions
-from capsulate.training.presets import read_recipe
-from capsulate.training.recipe import Recipe
+from capsulate.settings.files import RECIPE_FILE, read_recipe
+from capsulate.options.recipe import Recipe
 from capsulate.training.state import Epoch
 from capsulate.validation import require
 
@@ -29,6 +29,23 @@ DUPLICATES_FILE = "duplicates.csv"
 _SPARE_HISTORY_FILE = "history-latest.csv"
 METRICS_FORMAT = 1
 RUNS = Path("runs")
+
+_ACCURACY = int | float | None
+_METRICS_SHAPE = {
+    "val_accuracy": _ACCURACY,
+    "test_accuracy": _ACCURACY,
+    "val_balanced_accuracy": _ACCURACY,
+    "test_balanced_accuracy": _ACCURACY,
+    "epochs": int,
+    "chosen_epoch": int | None,
+    "stopped": str,
+    "train_seconds": int | float,
+    "parameters": int,
+    "images": dict,
+    "backend": str,
+    "device": str,
+    "threads": int,
+}
 
 
 @dataclass(frozen=True)
@@ -60,15 +77,26 @@ class Run:
     @property
     def metrics(self) -> dict[str, Any]:
         require(self.finished, f"{self.path} has not finished. Go on with `capsulate resume`.")
-        return read_json(self.path / METRICS_FILE, METRICS_FORMAT)
+        return read_json(self.path / METRICS_FILE, METRICS_FORMAT, _METRICS_SHAPE)
+
+    def manifest(self, data: Data | None = None) -> Manifest:
+        """Return the record of its images. `data` says where they are now, if they have moved.
+
+        A run of format 1 or 2 kept none. Its data is scanned again by the rules of its time, and is not yet split.
+        """
+        recipe = self.recipe
+        if data is None:
+            require_in_place(recipe.data)
+            data = recipe.data
+        return read_manifest(self.path, data) if (self.path / MANIFEST_FILE).exists() else scan(data, recipe)
 
     def evaluation(self, split: Literal["val", "test"] | None = None) -> Evaluation:
-        """Of its answers as it ended, on the test split or else on validation. Nothing is scored again."""
-        answers = read_predictions(self.path)
-        chosen = answers.get(split) if split else answers.get("test") or answers.get("val")
-        if chosen is None:
+        """Return the evaluation of the predictions that it stored, on the test split or else on validation."""
+        stored = read_predictions(self.path)
+        predictions = stored.get(split) if split else stored.get("test") or stored.get("val")
+        if predictions is None:
             raise CapsulateError(f"{self.path} has no {split or 'held-out'} answers. Use `load(run).evaluate(data)`.")
-        return Evaluation(chosen)
+        return Evaluation(predictions)
 
     def _repr_html_(self) -> str:
         epochs = ([f"{cell:.4g}" if isinstance(cell, float) else cell or "" for cell in row] for row in self.history)
@@ -83,7 +111,8 @@ class Run:
 
     @property
     def history(self) -> list[Epoch]:
-        path = spare if (spare := self.path / _SPARE_HISTORY_FILE).exists() else self.path / HISTORY_FILE
+        spare = self.path / _SPARE_HISTORY_FILE
+        path = spare if spare.exists() else self.path / HISTORY_FILE
         if not path.exists():
             return []
         try:
@@ -115,15 +144,16 @@ def write_history(folder: Path, history: list[Epoch]) -> None:
         spare.unlink(missing_ok=True)
 
 
-def validation_text(dataset: Dataset) -> bytes:
-    """What validation.csv holds, which is nothing without a validation split."""
-    if dataset.val is None:
-        return b""
-    classes, rows = dataset.classes, dataset.val.labels.tolist()
-    labels = (classes[row] if isinstance(row, int) else "|".join(compress(classes, row)) for row in rows)
-    return csv_text([("image", "class"), *zip(dataset.val.names, labels, strict=True)]).encode(
-        errors="backslashreplace"
-    )
+def validation_text(classes: tuple[str, ...], split: Split) -> bytes:
+    """Return what validation.csv holds. Several labels are joined by |."""
+    present = rows_of(split.labels.numpy(), len(classes))
+    labels = ["|".join(compress(classes, row)) for row in present.tolist()]
+    return csv_text([("image", "class"), *zip(split.names, labels, strict=True)]).encode(errors="backslashreplace")
+
+
+def _last_number(folder: Path) -> int:
+    matches = (re.match(r"[0-9]+(?=-)", path.name) for path in folder.iterdir())
+    return max((int(match[0]) for match in matches if match), default=0)
 
 
 def require_unused(folder: Path) -> None:
@@ -136,7 +166,7 @@ def require_unused(folder: Path) -> None:
 
 
 def create_run(out: Path | None, name: str, fill: Callable[[Path], None]) -> Run:
-    """A new folder, `out` or runs/<n>-<name>, that appears with all that `fill` writes or not at all."""
+    """Make a new folder, `out` or runs/<n>-<name>, that appears with all that `fill` writes or not at all."""
     if out is not None and out.exists():
         with locked(out):
             require_unused(out)
@@ -148,8 +178,7 @@ def create_run(out: Path | None, name: str, fill: Callable[[Path], None]) -> Run
         staging.mkdir(parents=True)
         fill(staging)
         while True:
-            numbers = [int(match[0]) for path in parent.iterdir() if (match := re.match(r"[0-9]+(?=-)", path.name))]
-            folder = out or parent / f"{max(numbers, default=0) + 1}-{name}"
+            folder = out or parent / f"{_last_number(parent) + 1}-{name}"
             try:
                 return Run(staging.rename(folder))
             except OSError:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from capsulate.training.recipe import Recipe
+from capsulate.options.recipe import Recipe
 
 
 def planned_steps(recipe: Recipe, step: int, seconds: float, most: int) -> int:

@@ -1,54 +1,59 @@
 """The end of a run: fitting the chosen epoch's familiarity, and scoring it once on each held-out split."""
 
+from dataclasses import replace
+
 import numpy as np
 
 from capsulate import console
 from capsulate.data import Dataset, Split
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.evaluation.statistics import measure
-from capsulate.inference.familiarity import Familiarity
-from capsulate.inference.scoring import ModelOutput
-from capsulate.inference.tasks import Task
+from capsulate.models import ModelOutput
+from capsulate.tasks import Calibration, Task
+from capsulate.tasks.familiarity import Familiarity
 from capsulate.training.trainer import Trainer
 
 IMAGES_TO_FIT_ON = 1_000
 _LEAST_OF_A_CLASS = 20
 
 
-def answers_on(
-    split: Split, classes: tuple[str, ...], evidence: ModelOutput, task: Task, temperature: float
-) -> Predictions:
-    probabilities = task.probabilities(evidence.logits.double(), temperature)
-    return Predictions.of(split, classes, task.decide(probabilities), probabilities)
+def predictions_on(split: Split, classes: tuple[str, ...], output: ModelOutput, calibration: Calibration) -> Predictions:
+    probabilities = calibration.probabilities(output.logits.double())
+    return Predictions.of(split, classes, calibration.decide(probabilities), probabilities)
 
 
-def fit_familiarity(trainer: Trainer, held_out: ModelOutput, temperature: float) -> Familiarity:
+def with_familiarity(calibration: Calibration, trainer: Trainer, held_out: ModelOutput) -> Calibration:
+    """Return the calibration with a familiarity that keeps 95% of the held-out images, if its task can reject."""
+    if calibration.task.cannot_reject:
+        return calibration
     dataset = trainer.plan.dataset
     known = dataset.train.of_each_class(max(IMAGES_TO_FIT_ON // len(dataset.classes), _LEAST_OF_A_CLASS))
-    validation = (held_out.logits / temperature).softmax(1), held_out.features
-    return Familiarity.fitted(trainer.evidence(known).features, known.labels, validation)
+    probabilities = calibration.probabilities(held_out.logits)
+    familiarity = Familiarity.fit(trainer.infer(known).embeddings, known.labels, probabilities, held_out.embeddings)
+    return replace(calibration, familiarity=familiarity)
 
 
-def figures_of(name: str, answers: Predictions, dataset: Dataset) -> dict[str, float | None]:
-    """Those of metrics.json, for one split."""
-    evaluation = Evaluation(answers)
-    figures: dict[str, float | None] = {
+def metrics_of(split: str, predictions: Predictions, dataset: Dataset, task: Task) -> dict[str, float | None]:
+    """Return what metrics.json holds of one split."""
+    evaluation = Evaluation(predictions)
+    metrics: dict[str, float | None] = {
         "accuracy": evaluation.accuracy,
         "balanced_accuracy": evaluation.balanced_accuracy,
     }
-    if answers.multilabel:
-        overall, _ = measure(answers, with_intervals=False)
-        figures |= {"macro_f1": overall["macro_f1"].value, "mean_average_precision": overall["average_precision"].value}
-    unseen = ~np.isin(dataset.splits[name].rows, dataset.copies.leaked(name))
+    if task.extra_metrics:
+        overall, _ = measure(predictions, with_intervals=False)
+        metrics |= {key: overall[name].value for key, name in task.extra_metrics.items()}
+    unseen = ~np.isin(dataset.splits[split].rows, dataset.duplicates.leaked(split))
     if unseen.any() and not unseen.all():
-        figures["accuracy_without_duplicates"] = float(answers.correct[unseen].mean())
-    return {f"{name}_{key}": value for key, value in figures.items()}
+        metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen].mean())
+    return {f"{split}_{key}": value for key, value in metrics.items()}
 
 
-def warn_of_collapse(answers: Predictions) -> None:
-    if (answers.y_pred == answers.y_pred[0]).all() and (answers.y_true != answers.y_true[0]).any():
-        said = " and ".join(repr(answers.classes[label]) for label in np.flatnonzero(answers.y_pred[0])) or "no label"
+def warn_of_collapse(predictions: Predictions) -> None:
+    y_pred, y_true = predictions.y_pred, predictions.y_true
+    if (y_pred == y_pred[0]).all() and (y_true != y_true[0]).any():
+        names = [repr(predictions.classes[label]) for label in np.flatnonzero(y_pred[0])]
         console.warn(
-            f"The model predicts {said} for every image. "
+            f"The model predicts {' and '.join(names) or 'no label'} for every image. "
             "Try more --epochs, a lower --learning-rate, or --balance if some classes are rare."
         )

@@ -8,8 +8,10 @@ from torch import Tensor
 
 from capsulate.errors import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.options.rules import PRESENT_FORMAT
+from capsulate.tasks import Calibration
+from capsulate.upgrade import upgrade_state
 
-FORMAT = 2
 _PARTS = "weights", "best", "optimizer"
 
 
@@ -34,13 +36,11 @@ class Progress:
     loss_sum: float = 0.0  # over the images of this epoch so far
     history: list[Epoch] = field(default_factory=list)
     chosen_epoch: int = 0
-    temperature: float = 1.0
-    # Format 1 lacks the rest.
+    calibration: Calibration = field(default_factory=Calibration)  # of the chosen epoch
     recipe: dict[str, Any] | None = None  # as the run began
     pretrained_norms: list[str] = field(default_factory=list)  # the BatchNorms that began with statistics
     backbone: dict[str, Any] | None = None  # the description of a pretrained one
-    solved: bool = False  # its probe
-    task: dict[str, Any] | None = None  # the thresholds of several labels, for the chosen epoch
+    solved: bool = False  # whether the head has been fitted to a frozen trunk's features
 
     @property
     def accuracies(self) -> list[float]:
@@ -56,15 +56,18 @@ class State:
 
     def write(self, path: Path) -> None:
         tensors = {f"{part}/{name}": tensor for part in _PARTS for name, tensor in getattr(self, part).items()}
-        write_tensors(path, "state", {"format": FORMAT, "progress": asdict(self.progress)}, tensors)
+        progress = vars(self.progress) | {"calibration": self.progress.calibration.to_dict()}
+        write_tensors(path, "state", {"format": PRESENT_FORMAT, "progress": progress}, tensors)
 
     @classmethod
     def read(cls, path: Path) -> Self:
-        description, tensors = read_tensors(path, "state", FORMAT)
+        description, tensors = read_tensors(path, "state", PRESENT_FORMAT)
         parts: dict[str, dict[str, Tensor]] = {part: {} for part in _PARTS}
         try:
-            progress = Progress(**description["progress"])
-            progress.history = [Epoch(*row) for row in description["progress"]["history"]]
+            stored = upgrade_state(description)["progress"]
+            history = [Epoch(*row) for row in stored["history"]]
+            calibration = Calibration.from_dict(stored["calibration"])
+            progress = Progress(**stored | {"history": history, "calibration": calibration})
             for key, tensor in tensors.items():
                 part, _, name = key.partition("/")
                 parts[part][name] = tensor

@@ -11,100 +11,125 @@ from torch import Tensor, nn
 
 from capsulate.data import Split
 from capsulate.errors import CapsulateError
-from capsulate.inference.scoring import ModelOutput
-from capsulate.models import Model
+from capsulate.models import Model, ModelOutput, Targets
+from capsulate.ops import backend_for, record_backends
+from capsulate.tasks import Task
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import autocast, choose_device, seed_generators
 from capsulate.training.distributed import Distributed
-from capsulate.training.loaders import FeatureLoader, ImageLoader
+from capsulate.training.loaders import FeatureLoader, ImageLoader, open_feature_file
 from capsulate.training.modes import frozen_modules, norms_of
 from capsulate.training.optimizers import Muon, optimizers_for, set_rate
 from capsulate.training.plan import Plan
 from capsulate.training.state import Progress, State
 from capsulate.validation import require
 
-_ORDER, _AUGMENTATION, _DROPOUT = range(3)
-FROZEN_SHARE = 2 / 3
+_ORDER, _AUGMENTATION, _DROPOUT = range(3)  # what a seed is for
+FROZEN_SHARE = 2 / 3  # of a run that fine-tunes, before its trunk learns too
 
 
-class Loss(nn.Module):
-    """DistributedDataParallel and torch.compile see only `forward`, so here it is the loss."""
+class Objective(nn.Module):
+    """DistributedDataParallel and torch.compile see only `forward`, so here it gives the loss."""
 
-    def __init__(self, model: Model) -> None:
+    def __init__(self, model: Model, task: Task) -> None:
         super().__init__()
-        self.model = model
+        self.model, self.task = model, task
 
-    def forward(self, images: Tensor, labels: Tensor, epoch: Tensor) -> Tensor:
-        return self.model.loss(images, labels, epoch)
+    def forward(self, inputs: Tensor, labels: Tensor, epoch: Tensor, are_features: bool) -> Tensor:
+        if are_features:
+            return self.model.forward_loss(inputs, Targets(labels, self.task, epoch))
+        features = self.model.forward_features(inputs)
+        return self.model.forward_loss(features, Targets(labels, self.task, epoch, images=inputs))
 
 
 class Trainer:
     """Nothing in a step waits for the device. Build and use it inside `backend_of(plan.recipe)`."""
 
-    def __init__(self, plan: Plan, peers: Distributed) -> None:
+    def __init__(self, plan: Plan, distributed: Distributed) -> None:
         recipe, train = plan.recipe, plan.dataset.train
         assert recipe.epochs and recipe.batch_size
-        self.plan, self.peers, self.device = plan, peers, choose_device(recipe)
+        self.plan, self.distributed, self.device = plan, distributed, choose_device(recipe)
         self.steps_per_epoch = math.ceil(len(train) / recipe.batch_size)
         self.steps = recipe.epochs * self.steps_per_epoch
-        smallest_batch = len(train) // self.steps_per_epoch
-        require(smallest_batch >= peers.size, f"{peers.size} processes cannot share a batch of {smallest_batch}.")
+        smallest_batch, processes = len(train) // self.steps_per_epoch, distributed.size
+        require(smallest_batch >= processes, f"{processes} processes cannot share a batch of {smallest_batch}.")
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.model = plan.model.to(self.device)
-        require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / peers.size))
+        # Estimating the memory takes a trial pass, which also shows on which backends this model really routes.
+        with record_backends() as self.routing:
+            require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / processes))
+        self.backend = "+".join(sorted(self.routing.backends)) or backend_for(self.device)
 
-        self.labels = train.labels.to(self.device)
-        # Only a frozen backbone's features are needed on the device, and `prepare` brings those.
-        is_frozen = recipe.backbone and not recipe.finetune
-        self.images = ImageLoader(plan, torch.device("cpu") if is_frozen else self.device, peers)
-        self.feed: ImageLoader | FeatureLoader = self.images
+        self.image_loader = ImageLoader(plan, self.device, distributed)
+        self.loader: ImageLoader | FeatureLoader = self.image_loader
+        self.labels = self.image_loader.labels
         self.generator = torch.Generator(self.device)
-        self.parameters = {name: each for name, each in self.model.named_parameters() if each.requires_grad}
+        self.parameters = {name: weight for name, weight in self.model.named_parameters() if weight.requires_grad}
         self.optimizers = optimizers_for(recipe, self.model)
         self.momenta: dict[Any, float] = {}  # of the BatchNorms that began without statistics
-        rests = not recipe.trunk_rate_factor and (recipe.start_from or recipe.trunk == "backbone")
-        self.frozen = frozen_modules(self.model, self.model.trunk_parameters() if rests else ())
-        self.loss: Callable[..., Tensor] = peers.synchronized(Loss(self.model), idle_parameters=recipe.finetune)
+        self.frozen = frozen_modules(self.model, self.model.trunk_parameters() if plan.rests_trunk else ())
+        # A trunk whose features are cached gets no gradient.
+        may_idle = recipe.finetune or plan.rests_trunk
+        self.objective: Callable[..., Tensor] = distributed.synchronized(Objective(self.model, plan.task), may_idle)
         if recipe.compile:
-            self.loss = torch.compile(self.loss, dynamic=False, mode="reduce-overhead" if self.labels.is_cuda else None)
+            mode = "reduce-overhead" if self.device.type == "cuda" else None
+            self.objective = torch.compile(self.objective, dynamic=False, mode=mode)
 
     def _seed(self, *purpose: int) -> int:
         return int(np.random.SeedSequence([self.plan.recipe.seed, *purpose]).generate_state(1)[0])
 
     def batches(self, epoch: int) -> tuple[Tensor, ...]:
-        """Indices of training images, in batches that differ by at most one, so that the last is not tiny."""
-        generator, train = torch.Generator().manual_seed(self._seed(_ORDER, epoch)), self.plan.dataset.train
+        """Return indices of training images, in batches that differ by at most one, so that the last is not tiny."""
+        train = self.plan.dataset.train
+        generator = torch.Generator().manual_seed(self._seed(_ORDER, epoch))
         if self.plan.recipe.balance:
             order = torch.multinomial(train.sample_weights(), len(train), True, generator=generator)
         else:
             order = torch.randperm(len(train), generator=generator)
         return order.to(self.device).tensor_split(self.steps_per_epoch)
 
-    def prepare(self, progress: Progress, folder: Path) -> None:
-        """Run a pretrained backbone over the data, keep its features under `folder`, and solve its probe."""
-        if self.plan.recipe.backbone and not (progress.solved and self._tunes(progress)):
-            self.feed = features = FeatureLoader(self.plan, folder, self.peers)
-            if not progress.solved:
-                features.solve_probe()
-                progress.solved = True
-                self.peers.broadcast(self.model.get_submodule("probe").parameters())
+    def is_trunk_frozen(self, progress: Progress) -> bool:
+        """Return whether the trunk stays as it is in this epoch.
 
-    def _tunes(self, progress: Progress) -> bool:
-        """Whether the backbone learns in this epoch. It waits for the head, whose first gradients would harm it."""
-        recipe, done = self.plan.recipe, progress.history
-        late = recipe.minutes and done and done[-1].seconds >= FROZEN_SHARE * 60 * recipe.minutes
-        return recipe.finetune and bool(late or len(done) >= int(FROZEN_SHARE * (recipe.epochs or 0)))
+        Under `finetune` it waits for the head, whose first gradients would harm it.
+        """
+        recipe, history = self.plan.recipe, progress.history
+        if not recipe.finetune:
+            return self.model.cacheable_trunk() in self.frozen
+        is_late = recipe.minutes and history and history[-1].seconds >= FROZEN_SHARE * 60 * recipe.minutes
+        return not is_late and len(history) < int(FROZEN_SHARE * (recipe.epochs or 0))
+
+    def cache_features(self, progress: Progress, folder: Path) -> None:
+        """If the trunk is frozen, run it over the data once, and keep its features under `folder`.
+
+        The head is then fitted to them, as far as it can be before training. Fine-tuning begins with that too.
+        """
+        has_head_to_fit = self.plan.recipe.finetune and not progress.solved
+        if not (self.is_trunk_frozen(progress) or has_head_to_fit):
+            return
+        file = open_feature_file(self.plan, self.device, folder)
+        if file is None:
+            return
+        self.loader = loader = FeatureLoader(self.plan, self.device, self.distributed, file)
+        if not progress.solved:
+            self.model.fit_head(loader.draw, self.plan.task)
+            self.distributed.broadcast(self.parameters.values())
+            progress.solved = True
+
+    def use_images(self) -> None:
+        """Leave any cached features, which another state of the trunk would make stale."""
+        self.loader = self.image_loader
 
     def begin_epoch(self, progress: Progress) -> None:
-        if self._tunes(progress):
-            self.feed = self.images
+        if not self.is_trunk_frozen(progress):
+            self.use_images()
         self.model.train()
         for module in self.frozen:
             module.eval()
 
     def compile_now(self, progress: Progress) -> None:
-        """A pass for each size of batch that changes nothing, so that compiling does not count as training."""
+        """Run a pass that changes nothing for each size of batch, so that compiling does not count as training."""
         self.begin_epoch(progress)
         buffers = [(buffer, buffer.clone()) for buffer in self.model.buffers()]
         for batch in {len(batch): batch for batch in self.batches(0)}.values():
@@ -113,7 +138,7 @@ class Trainer:
             buffer.copy_(before)
 
     def train_step(self, batch: Tensor, step: int, rate: float) -> Tensor:
-        """One update. Returns the summed loss of this process's share of the batch."""
+        """Update the weights once, and return the summed loss of this process's share of the batch."""
         for norm, momentum in self.momenta.items():
             # A plain mean at first, so that a short run's statistics keep nothing of their arbitrary start.
             norm.momentum = max(momentum, 1 / (step + 1))
@@ -125,51 +150,67 @@ class Trainer:
 
     def forward_backward(self, batch: Tensor, step: int) -> Tensor:
         self.generator.manual_seed(self._seed(_AUGMENTATION, step))
-        seed_generators(self.device, self._seed(_DROPOUT, step, self.peers.rank))
-        images, labels = self.feed.batch(batch, self.generator).contiguous(), self.labels[batch[self.peers.own]]
+        seed_generators(self.device, self._seed(_DROPOUT, step, self.distributed.rank))
+        inputs = self.loader.batch(batch, self.generator).contiguous()
+        labels = self.labels[batch[self.distributed.own]]
+        epoch = inputs.new_full((), step // self.steps_per_epoch)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         with autocast(self.plan.recipe, self.device):
-            loss = self.loss(images, labels, images.new_full((), step // self.steps_per_epoch)) * len(labels)
+            loss = self.objective(inputs, labels, epoch, self.loader.gives_features) * len(labels)
         # Gradients are averaged over processes, whose shares may differ in size.
-        (loss * (self.peers.size / len(batch))).backward()
+        (loss * (self.distributed.size / len(batch))).backward()
         return loss.detach().float()
 
-    def evidence(self, split: Split) -> ModelOutput:
-        """Each image is scored by one process."""
-        self.peers.broadcast(self.model.buffers())  # BatchNorm's statistics, so that all score the model which is saved
-        return ModelOutput(*(self.peers.gather(each, len(split)) for each in self.feed.evidence(split)))
+    def infer(self, split: Split) -> ModelOutput:
+        """Return the logits and embeddings of a whole split. Each image is scored by one process."""
+        # BatchNorm's statistics, so that all score the model which is saved.
+        self.distributed.broadcast(self.model.buffers())
+        share = self.loader.infer(split)
+        gather = self.distributed.gather
+        return ModelOutput(gather(share.logits, len(split)), gather(share.embeddings, len(split)))
 
     def is_finite(self) -> bool:
         tensors = [*self.parameters.values(), *self.model.buffers(), *self._moments().values()]
         return bool(torch.stack([tensor.isfinite().all().to(self.device) for tensor in tensors]).all())
 
     def _moments(self) -> dict[str, Tensor]:
-        known = {parameter: moments for each in self.optimizers for parameter, moments in each.state.items()}
+        """Return the optimisers' tensors by "<moment>/<parameter>"."""
+        by_parameter = {weight: state for optimizer in self.optimizers for weight, state in optimizer.state.items()}
         return {
             f"{moment}/{name}": tensor
             for name, parameter in self.parameters.items()
-            for moment, tensor in known.get(parameter, {}).items()
+            for moment, tensor in by_parameter.get(parameter, {}).items()
         }
 
     def store(self, state: State) -> None:
-        state.weights, state.optimizer = self.model.state_dict(), self._moments()
+        state.weights = self.model.state_dict()
+        state.optimizer = self._moments()
 
     def restore(self, state: State) -> None:
-        norms = (norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms)
-        self.momenta = {norm: norm.momentum for norm in norms if norm.momentum and not self.plan.recipe.compile}
-        owners = {weight: each for each in self.optimizers for group in each.param_groups for weight in group["params"]}
+        fresh_norms = [norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms]
+        if not self.plan.recipe.compile:  # where each new momentum would be compiled again
+            self.momenta = {norm: norm.momentum for norm in fresh_norms if norm.momentum}
         try:
             self.model.load_state_dict(state.weights)
-            for key, tensor in state.optimizer.items():
-                moment, _, name = key.partition("/")
-                parameter = self.parameters[name]
-                if isinstance(owners[parameter], Muon) != (moment == "momentum"):
-                    raise KeyError("optimizer")
-                # The fused optimiser reads moments in the memory order of their parameter.
-                like = torch.empty_like(parameter) if tensor.ndim else parameter.new_empty((), dtype=tensor.dtype)
-                owners[parameter].state[parameter][moment] = like.copy_(tensor)
+            self._restore_moments(state.optimizer)
         except (KeyError, RuntimeError) as error:
             raise CapsulateError(
                 "The run's state has another architecture or optimizer. Undo any edit of recipe.toml."
             ) from error
+
+    def _restore_moments(self, moments: dict[str, Tensor]) -> None:
+        owners = {
+            parameter: optimizer
+            for optimizer in self.optimizers
+            for group in optimizer.param_groups
+            for parameter in group["params"]
+        }
+        for key, tensor in moments.items():
+            moment, _, name = key.partition("/")
+            parameter = self.parameters[name]
+            if isinstance(owners[parameter], Muon) != (moment == "momentum"):
+                raise KeyError("optimizer")
+            # The fused optimiser reads moments in the memory order of their parameter.
+            like = torch.empty_like(parameter) if tensor.ndim else parameter.new_empty((), dtype=tensor.dtype)
+            owners[parameter].state[parameter][moment] = like.copy_(tensor)

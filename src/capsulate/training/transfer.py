@@ -1,8 +1,8 @@
 """Starting a model from another's weights, with what that one knew of the classes that remain."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
-import torch
 from torch import Tensor
 
 from capsulate.inference import Classifier
@@ -12,53 +12,67 @@ from capsulate.validation import require
 _OF_THE_CLASSES = "head.", "decoder.", "probe."  # where no class remains, not even their shared parts are of use
 
 
-def remaining(start: Classifier, classes: Sequence[str]) -> dict[int, int]:
-    """For each class that both have, from its new place to its old."""
-    places = {name.casefold(): place for place, name in enumerate(start.classes)}
-    exact = {name: place for place, name in enumerate(start.classes)}
-    return {
-        new: exact.get(name, places[name.casefold()]) for new, name in enumerate(classes) if name.casefold() in places
-    }
+class _ClassAxis(NamedTuple):
+    """The axis along which a tensor grows with the classes, and by how many entries for each."""
+
+    axis: int
+    entries: int
 
 
-def transfer(start: Classifier, model: Model, classes: Sequence[str]) -> None:
-    old, new, kept = start.model.state_dict(), model.state_dict(), remaining(start, classes)
-    axes = {} if tuple(classes) == start.classes else _class_axes(model)
-    for name, fresh in new.items():
+def transfer(start: Classifier, model: Model, classes: Sequence[str], build: Callable[[int], Model]) -> None:
+    """Copy the weights of `start` into `model`. `build` returns a model like it for any number of classes."""
+    old_weights, new_weights = start.model.state_dict(), model.state_dict()
+    kept = _remaining(start.classes, classes)
+    axes = {} if tuple(classes) == start.classes else _class_axes(model, build(model.classes + 1))
+    for name, fresh in new_weights.items():
         if not kept and (name in axes or name.startswith(_OF_THE_CLASSES)):
             continue
-        axis, size = axes.get(name, (0, 0))
-        shape = [
-            side + size * (len(start.classes) - len(classes)) * (each == axis) for each, side in enumerate(fresh.shape)
-        ]
+        shape = list(fresh.shape)
+        if name in axes:
+            shape[axes[name].axis] += axes[name].entries * (len(start.classes) - len(classes))
         require(
-            name in old and list(old[name].shape) == shape,
+            name in old_weights and list(old_weights[name].shape) == shape,
             f"The model to start from has no {name} of shape {shape}. "
             "Fine-tuning keeps the architecture: leave out the options that change it.",
         )
-        fresh.copy_(_rearranged(old[name], fresh, axis, size, kept, len(classes)) if size else old[name])
-    model.load_state_dict(new)
+        old = old_weights[name]
+        fresh.copy_(_rearranged(old, fresh, axes[name], kept, len(classes)) if name in axes else old)
+    model.load_state_dict(new_weights)
 
 
-def _class_axes(model: Model) -> dict[str, tuple[int, int]]:
-    """The tensors that grow with the classes: along which axis, and by how much for each."""
-    with torch.random.fork_rng(devices=[]):
-        larger = type(model)(model.input_shape, model.classes + 1, model.options).state_dict()
+def _remaining(old_classes: Sequence[str], classes: Sequence[str]) -> dict[int, int]:
+    """Return the old place of each class that both have, by its new place. Letter case counts only to break a tie."""
+    exact = {name: place for place, name in enumerate(old_classes)}
+    folded = {name.casefold(): place for name, place in exact.items()}
     return {
-        name: (axis, more - side)
-        for name, tensor in model.state_dict().items()
-        for axis, (side, more) in enumerate(zip(tensor.shape, larger[name].shape, strict=True))
-        if more != side
+        place: exact.get(name, folded[name.casefold()])
+        for place, name in enumerate(classes)
+        if name.casefold() in folded
     }
 
 
-def _rearranged(old: Tensor, fresh: Tensor, axis: int, size: int, kept: dict[int, int], classes: int) -> Tensor:
-    """A new class gets the old ones' mean bias and statistics, and fresh weights of their size. A spare one stays."""
-    old, fresh = (each.movedim(axis, 0).unflatten(0, (-1, size)) for each in (old, fresh.clone()))
-    spare = len(fresh) - classes
+def _class_axes(model: Model, with_one_more: Model) -> dict[str, _ClassAxis]:
+    larger = with_one_more.state_dict()
+    axes = {}
+    for name, tensor in model.state_dict().items():
+        for axis, (length, longer) in enumerate(zip(tensor.shape, larger[name].shape, strict=True)):
+            if longer != length:
+                axes[name] = _ClassAxis(axis, longer - length)
+    return axes
+
+
+def _rearranged(old: Tensor, fresh: Tensor, where: _ClassAxis, kept: dict[int, int], classes: int) -> Tensor:
+    """Return the tensor for the new classes. A spare class, which follows them, stays.
+
+    A new class gets the old ones' mean bias and statistics, and fresh weights of their size.
+    """
+    old = old.movedim(where.axis, 0).unflatten(0, (-1, where.entries))
+    fresh = fresh.clone().movedim(where.axis, 0).unflatten(0, (-1, where.entries))
     if old.ndim == 2:
         fresh[:] = old.mean(0)
     elif fresh.any():
         fresh *= old.square().mean().sqrt() / fresh.square().mean().sqrt()
-    fresh[list(kept)], fresh[classes:] = old[list(kept.values())], old[len(old) - spare :]
-    return fresh.flatten(0, 1).movedim(0, axis)
+    fresh[list(kept)] = old[list(kept.values())]
+    spare = len(fresh) - classes
+    fresh[classes:] = old[len(old) - spare :]
+    return fresh.flatten(0, 1).movedim(0, where.axis)
