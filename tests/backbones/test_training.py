@@ -108,7 +108,7 @@ def test_a_sweep_shares_features_and_has_both_controls(backbones, photos, encode
     capsules, attention = (rows[name] - rows["linear-probe"] for name in ("normalized-2", "attention-pooling"))
     assert attention == pytest.approx(capsules, rel=0.02)
     assert sum(size for size in encoded if size > 1) <= IMAGES
-    assert sum(" control, at " in line for line in sweep.table.verdict()) == 2
+    assert sum(line.startswith("On the test split") for line in sweep.table.verdict()) == 3
     assert not Path("study/features").exists()
 
 

@@ -99,8 +99,8 @@ def test_folds_are_whole_stratified_shared_and_resumed(scans, command, monkeypat
 
 
 def test_a_notebook_shows_tables_in_which_names_stay_text(run):
-    assert "<td>test_accuracy</td>" in run._repr_html_()
-    assert "<td>50% &lt;i&gt;$x$</td>" in run.evaluation()._repr_html_()
+    assert ">test_accuracy</th>" in run._repr_html_()
+    assert ">50% &lt;i&gt;$x$</th>" in run.evaluation()._repr_html_()
 
 
 def test_the_report_leads_with_the_test_split_and_loads_in_a_browser_without_errors_or_requests(run, command):

@@ -1,5 +1,7 @@
 """Every figure against scikit-learn, SciPy or a worked example, and every interval against a simulation."""
 
+from itertools import product
+
 import numpy as np
 import pytest
 from scipy import stats
@@ -7,13 +9,12 @@ from scipy.special import softmax
 from sklearn import metrics
 from sklearn.calibration import calibration_curve
 
-from capsulate import Evaluation
-from capsulate.evaluation import Predictions, statistics
-from capsulate.evaluation.comparison import on_images, over_runs
+from capsulate.evaluation import Predictions, intervals
+from capsulate.evaluation.comparison import mcnemar, on_images, over_runs
 from capsulate.evaluation.statistics import measure
 
 
-def answers(labels, probabilities, groups=None):
+def predictions_of(labels, probabilities, groups=None):
     rows = np.eye(probabilities.shape[1], dtype=bool)
     names = np.arange(len(labels)).astype(object)
     return Predictions(
@@ -56,7 +57,7 @@ def values(figures):
 def test_one_label_agrees_with_scikit_learn_also_on_ties(classes):
     labels, probabilities, _ = simulated(np.random.default_rng(0), 200, 1, classes)
     probabilities = probabilities.round(1)
-    given, said = answers(labels, probabilities), probabilities.argmax(1)
+    given, said = predictions_of(labels, probabilities), probabilities.argmax(1)
     overall, by_class = measure(given)
     expected = [of_one_class(labels == each, said == each, probabilities[:, each]) for each in range(classes)]
     assert list(map(values, by_class.values())) == list(map(pytest.approx, expected))
@@ -83,7 +84,9 @@ def test_several_labels_agree_with_scikit_learn():
     truth = random.random((150, 4)) < 0.4
     probabilities = (0.3 * truth + 0.7 * random.random(truth.shape)).round(2)
     said = probabilities > 0.5
-    overall = values(measure(Predictions(tuple("abcd"), np.arange(150), truth, said, probabilities, several=True))[0])
+    overall = values(
+        measure(Predictions(tuple("abcd"), np.arange(150), truth, said, probabilities, multilabel=True))[0]
+    )
     assert overall["accuracy"] == pytest.approx(metrics.accuracy_score(truth, said))
     for average in "macro", "micro":
         assert overall[f"{average}_f1"] == pytest.approx(metrics.f1_score(truth, said, average=average))
@@ -100,17 +103,15 @@ def test_the_likeliest_labels_given_their_number():
 
 def test_what_is_undefined_is_none():
     overall, by_class = measure(
-        answers(np.array([0, 0, 1]), np.array([[0.8, 0.1, 0.1], [0.7, 0.2, 0.1], [0.6, 0.3, 0.1]]))
+        predictions_of(np.array([0, 0, 1]), np.array([[0.8, 0.1, 0.1], [0.7, 0.2, 0.1], [0.6, 0.3, 0.1]]))
     )
     assert overall["mcc"] == by_class["b"]["precision"] == by_class["c"]["sensitivity"] == (None, None, None)
     assert by_class["c"]["roc_auc"].value is None
     assert (overall["roc_auc"], overall["macro_f1"].value) == ((1, None, None), pytest.approx(0.4))
-    from_counts = Evaluation(("a", "b"), ((20, 5), (10, 15))).to_dict()
-    assert (from_counts["kappa"], from_counts["roc_auc"]) == (pytest.approx(0.4), None)
 
 
 def test_intervals_cover_the_truth_where_images_come_in_groups(monkeypatch):
-    monkeypatch.setattr(statistics, "_MOST_RESAMPLES", 300)
+    monkeypatch.setattr(intervals, "_MOST_RESAMPLES", 300)
     random = np.random.default_rng(0)
 
     def flat(given, **options):
@@ -121,10 +122,10 @@ def test_intervals_cover_the_truth_where_images_come_in_groups(monkeypatch):
             if "calib" not in name
         }
 
-    truth = values(flat(answers(*simulated(random, 200_000, 1)[:2]), with_intervals=False))
+    truth = values(flat(predictions_of(*simulated(random, 200_000, 1)[:2]), with_intervals=False))
     samples = [simulated(random, 45, 8) for _ in range(200)]
     grouped, ignored = (
-        [flat(answers(*each[:count])) for each in samples[: 200 if count == 3 else 60]] for count in (3, 2)
+        [flat(predictions_of(*each[:count])) for each in samples[: 200 if count == 3 else 60]] for count in (3, 2)
     )
     coverage = {
         name: np.mean([each[name].low <= value <= each[name].high for each in grouped]) for name, value in truth.items()
@@ -135,7 +136,9 @@ def test_intervals_cover_the_truth_where_images_come_in_groups(monkeypatch):
 
 
 def paired(first, second, groups=None):
-    sides = (answers(np.zeros(len(each), int), np.eye(2)[1 - np.array(each, int)], groups) for each in (first, second))
+    sides = (
+        predictions_of(np.zeros(len(each), int), np.eye(2)[1 - np.array(each, int)], groups) for each in (first, second)
+    )
     return on_images(*sides, ("A", "B"))
 
 
@@ -144,8 +147,17 @@ def test_mcnemar_by_a_worked_example():
     result = paired([1, 1] + [0] * 19, [1, 0] + [1] * 7 + [0] * 12)
     assert (result.only_first, result.only_second, result.difference) == (1, 7, pytest.approx(-6 / 21))
     assert result.p_value == result.mcnemar_p == pytest.approx(2 * (1 + 8) / 2**8)
-    assert result.interval == pytest.approx((-0.493, -0.029), abs=1e-3)
+    # Their interval by Agresti and Min ends at -0.029. The exact one for 1 of 8 ends at 0.5265, which reaches further.
+    assert result.interval == pytest.approx((-0.493, (2 * 0.5265 - 1) * 8 / 21), abs=1e-3)
     assert result.conclusion.startswith("A cannot be told apart from B (-28.57 points")
+
+
+def test_the_interval_excludes_zero_exactly_where_mcnemars_test_finds_a_difference():
+    result = paired([1] * 14 + [0] * 5 + [1] * 981, [0] * 14 + [1] * 5 + [1] * 981)
+    assert result.conclusion.startswith("A cannot be told apart from B (+0.90 points, 95% interval -")
+    for only_first, only_second, images in product(range(22), [0, 1, 5, 9], [30, 1000]):
+        (low, high), p_value = mcnemar(only_first, only_second, images)
+        assert (p_value < 0.05) == (low > 0 or high < 0), (only_first, only_second, images)
 
 
 def test_groups_are_compared_as_wholes():

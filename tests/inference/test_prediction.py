@@ -8,7 +8,7 @@ from PIL import Image
 from toys import small_classifier
 
 import capsulate
-from capsulate import CapsulateError, Classifier, Ensemble, Evaluation
+from capsulate import CapsulateError, Classifier, Ensemble
 from capsulate.inference.tasks import fit_temperature
 
 
@@ -61,13 +61,6 @@ def test_an_unreadable_image_is_an_error_unless_it_is_taken(trained, photos):
 def test_what_is_no_image_is_refused(trained, images, message):
     with pytest.raises(CapsulateError, match=message):
         capsulate.load(trained).predict(images)
-
-
-def test_metrics_by_hand():
-    evaluation = Evaluation.of(torch.tensor([0, 0, 0, 1, 0, 2]), torch.tensor([0, 0, 0, 0, 1, 1]), "abc")
-    assert evaluation.confusion == ((3, 1, 0), (1, 0, 1), (0, 0, 0))
-    assert (evaluation.images, evaluation.accuracy, evaluation.balanced_accuracy) == (6, 0.5, 0.375)
-    assert evaluation.recall == {"a": 0.75, "b": 0, "c": None}
 
 
 def test_evaluation_goes_by_name_where_a_class_is_missing(trained, photos):

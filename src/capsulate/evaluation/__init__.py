@@ -1,4 +1,4 @@
-"""How good a model's answers are: figures with their intervals, comparisons, and the tables and plots of a paper."""
+"""How good a model's predictions are: metrics with intervals, comparisons, and the tables and plots of a paper."""
 
 from capsulate.evaluation.comparison import Comparison
 from capsulate.evaluation.predictions import Predictions

@@ -1,9 +1,8 @@
 """An evaluation's plots, at the width of a journal's column."""
 
-import io
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
@@ -11,117 +10,173 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
 from capsulate.console import printable
-from capsulate.evaluation.result import Evaluation
-from capsulate.evaluation.statistics import bins_of
+from capsulate.evaluation import palette
+from capsulate.evaluation.figure_files import figure_bytes
+from capsulate.evaluation.intervals import Array
+from capsulate.evaluation.predictions import Predictions
+from capsulate.evaluation.statistics import Measurements, calibration_bins
+from capsulate.evaluation.tables import format_value
 
-_INCHES, _DOTS_PER_INCH = 3.4, 300
-# Okabe and Ito's, which people with any colour vision tell apart.
-_COLOURS = "#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#000000"
-_DASHES = "-", "--"
+_WIDTH_IN_INCHES = 3.4
 _MOST_IN_A_LEGEND, _MOST_WITH_COUNTS, _MOST_NAMED, _MOST_CURVES = 12, 14, 40, 100
 _LONGEST_NAME = 18
 _STYLE: Any = {
     "font.size": 8,
     "legend.fontsize": 6.5,
-    "text.parse_math": False,
+    "text.parse_math": False,  # A class name stays text, also between dollar signs.
     "text.usetex": False,
-    "pdf.fonttype": 42,  # journals refuse Type 3
-    "svg.hashsalt": "capsulate",
     "axes.spines.top": False,
     "axes.spines.right": False,
 }
-_UNDATED = {"pdf": {"CreationDate": None}, "svg": {"Date": None, "Creator": None}, "png": {}}
+
+Curve = Callable[[Array, Array], tuple[Array, Array]]  # From one class's y_true and probabilities to x and y.
 
 
-def plots(evaluation: Evaluation, *formats: str, confusion: bool = True) -> Iterator[tuple[str, str, bytes]]:
-    """Each plot's name, format and content."""
-    drawings: dict[str, Callable[[Axes, Evaluation], None]] = (
-        {"confusion": _confusion} if confusion and evaluation.confusion else {}
-    )
-    if np.isfinite(evaluation.predictions.probabilities).all():
-        drawings |= {"roc": _roc, "precision-recall": _precision_recall, "reliability": _reliability}
-    for name, draw in drawings.items():
-        files = {each: io.BytesIO() for each in formats}
-        with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Glyph")  # which Matplotlib's font lacks
-            figure = Figure((_INCHES, _INCHES if name == "confusion" else 0.9 * _INCHES), layout="constrained")
-            draw(figure.subplots(), evaluation)
-            for each, file in files.items():
-                figure.savefig(file, format=each, dpi=_DOTS_PER_INCH, metadata=_UNDATED[each])
-        yield from ((name, each, file.getvalue()) for each, file in files.items())
+class Plot(NamedTuple):
+    name: str
+    format: str
+    content: bytes
 
 
-def _short(name: str) -> str:
-    name = printable(name)
-    return name if len(name) <= _LONGEST_NAME else f"{name[: _LONGEST_NAME // 2]}…{name[1 - _LONGEST_NAME // 2 :]}"
+def plots(predictions: Predictions, measurements: Measurements, *formats: str, confusion: bool = True) -> list[Plot]:
+    """Draw each plot in each of the formats. Several labels have no confusion matrix."""
+    with matplotlib.rc_context(_STYLE), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph")  # Matplotlib's font lacks the letters of some class names.
+        figures = {
+            "roc": _roc(predictions, measurements),
+            "precision-recall": _precision_recall(predictions, measurements),
+            "reliability": _reliability(predictions, measurements),
+        }
+        if confusion and not predictions.multilabel:
+            figures["confusion"] = _confusion(predictions)
+        return [
+            Plot(name, format, figure_bytes(figure, format)) for name, figure in figures.items() for format in formats
+        ]
 
 
-def _confusion(axes: Axes, evaluation: Evaluation) -> None:
-    counts, count = np.array(evaluation.confusion), len(evaluation.classes)
-    shares = counts / counts.sum(1, keepdims=True).clip(1)
-    image = axes.imshow(shares, "Blues", vmin=0, vmax=1, interpolation="none")
-    size = min(8, 170 / count)
-    if count <= _MOST_NAMED:
-        names = list(map(_short, evaluation.classes))
-        axes.set_xticks(range(count), names, rotation=45, ha="right", rotation_mode="anchor", size=size)
-        axes.set_yticks(range(count), names, size=size)
-    if count <= _MOST_WITH_COUNTS:
-        for (row, column), number in np.ndenumerate(counts):
+def _new_figure(aspect: float = 0.9) -> tuple[Figure, Axes]:
+    figure = Figure((_WIDTH_IN_INCHES, aspect * _WIDTH_IN_INCHES), layout="constrained")
+    return figure, figure.subplots()
+
+
+def _confusion(predictions: Predictions) -> Figure:
+    figure, axes = _new_figure(aspect=1)
+    classes = len(predictions.classes)
+    counts = predictions.confusion_matrix()
+    shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
+    image = axes.imshow(shares, palette.HEATMAP, vmin=0, vmax=1, interpolation="none")
+    if classes <= _MOST_NAMED:
+        names = [_shortened(name) for name in predictions.classes]
+        size = min(8, 170 / classes)
+        axes.set_xticks(range(classes), names, rotation=45, ha="right", rotation_mode="anchor", size=size)
+        axes.set_yticks(range(classes), names, size=size)
+    if classes <= _MOST_WITH_COUNTS:
+        for (row, column), count in np.ndenumerate(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
-            axes.text(column, row, str(number), ha="center", va="center", size=min(8, 56 / count), color=colour)
+            axes.text(column, row, str(count), ha="center", va="center", size=min(8, 56 / classes), color=colour)
     else:
-        axes.figure.colorbar(image, shrink=0.6, label="Share of the true class")
+        figure.colorbar(image, shrink=0.6, label="Share of the true class")
     axes.set(xlabel="Predicted class", ylabel="True class")
     axes.spines[:].set_visible(True)
+    return figure
 
 
-def _curves(axes: Axes, evaluation: Evaluation, metric: str, points: Callable[..., Any], **style: Any) -> None:
-    answers, lines, names = evaluation.predictions, [], []
-    drawn = [label for label, own in enumerate(answers.y_true.T) if own.any() and not own.all()]
-    for number, label in enumerate(drawn[:: len(drawn) // (_MOST_CURVES + 1) + 1]):
-        dash, colour = divmod(number, len(_COLOURS))
-        look: Any = {"color": _COLOURS[0], "alpha": 0.3, "linewidth": 0.6}
-        if len(drawn) <= _MOST_IN_A_LEGEND:
-            look = {"color": _COLOURS[colour], "linestyle": _DASHES[dash], "linewidth": 1}
-        lines += axes.plot(*points(answers.y_true[:, label], answers.probabilities[:, label]), **look, **style)
-        name = answers.classes[label]
-        names.append(f"{_short(name)} ({evaluation.class_metrics[name][metric].value:.3f})")
-    word, mean = "AUC" if metric == "roc_auc" else "AP", evaluation.metrics[metric].value
-    shown = _MOST_IN_A_LEGEND if len(drawn) <= _MOST_IN_A_LEGEND else 0
-    if drawn:
-        place = "lower right" if metric == "roc_auc" else "lower left"
-        title = f"Mean {word} {mean:.3f}" + ("" if shown else f", {len(drawn)} classes")
-        axes.legend(lines[:shown], names[:shown], loc=place, title=title, title_fontsize=7, edgecolor="none")  # type: ignore[call-overload]
-    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
-
-
-def _roc(axes: Axes, evaluation: Evaluation) -> None:
+def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
     from sklearn.metrics import roc_curve
 
-    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=0.7)
-    _curves(axes, evaluation, "roc_auc", lambda *given: roc_curve(*given)[:2])
+    def curve(y_true: Array, probabilities: Array) -> tuple[Array, Array]:
+        false_positive_rate, true_positive_rate, _ = roc_curve(y_true, probabilities)
+        return false_positive_rate, true_positive_rate
+
+    figure, axes = _new_figure()
+    _draw_diagonal(axes)
+    lines = _draw_curves(axes, predictions, curve, drawstyle="default")
+    _add_legend(axes, lines, measurements, "roc_auc", "Mean AUC", "lower right")
     axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
+    return figure
 
 
-def _precision_recall(axes: Axes, evaluation: Evaluation) -> None:
+def _precision_recall(predictions: Predictions, measurements: Measurements) -> Figure:
     from sklearn.metrics import precision_recall_curve
 
-    def points(*given: Any) -> Any:
-        return precision_recall_curve(*given, drop_intermediate=True)[1::-1]
+    def curve(y_true: Array, probabilities: Array) -> tuple[Array, Array]:
+        precision, recall, _ = precision_recall_curve(y_true, probabilities, drop_intermediate=True)
+        return recall, precision
 
-    _curves(axes, evaluation, "average_precision", points, drawstyle="steps-post")
+    figure, axes = _new_figure()
+    lines = _draw_curves(axes, predictions, curve, drawstyle="steps-post")
+    _add_legend(axes, lines, measurements, "average_precision", "Mean AP", "lower left")
     axes.set(xlabel="Recall", ylabel="Precision")
+    return figure
 
 
-def _reliability(axes: Axes, evaluation: Evaluation) -> None:
-    answers = evaluation.predictions
-    stated = answers.probabilities.ravel() if answers.multilabel else answers.probabilities[answers.y_pred]
-    outcomes, bins = answers.y_true.ravel() if answers.multilabel else answers.correct, bins_of(stated)
-    counts = np.bincount(bins)
-    across, up = (np.bincount(bins, each)[counts > 0] / counts[counts > 0] for each in (stated, outcomes))
-    axes.plot([0, 1], [0, 1], ":", color="grey", linewidth=0.7)
-    axes.plot(across, up, color=_COLOURS[0], linewidth=0.6)
-    axes.scatter(across, up, 6 + 90 * counts[counts > 0] / counts.max(), _COLOURS[0], edgecolors="white", zorder=3)
-    error = evaluation.metrics["calibration_error"].value
-    axes.text(0.02, 1, f"Calibration error {error:.3f}\nA dot's area grows with its images", va="top", size=7)
+def _reliability(predictions: Predictions, measurements: Measurements) -> Figure:
+    if predictions.multilabel:
+        stated = predictions.probabilities[predictions.known_cells]
+        outcomes = predictions.y_true[predictions.known_cells]
+    else:
+        stated = predictions.probabilities[predictions.y_pred]
+        outcomes = predictions.correct
+    _, bins, counts = np.unique(calibration_bins(stated), return_inverse=True, return_counts=True)
+    mean_stated = np.bincount(bins, stated) / counts
+    share_right = np.bincount(bins, outcomes) / counts
+    areas = 6 + 90 * counts / counts.max(initial=1)
+
+    figure, axes = _new_figure()
+    _draw_diagonal(axes)
+    axes.plot(mean_stated, share_right, color=palette.BLUE, linewidth=0.6)
+    axes.scatter(mean_stated, share_right, areas, palette.BLUE, edgecolors="white", zorder=3)
+    error = format_value(measurements.overall["calibration_error"].value)
+    axes.text(0.02, 1, f"Calibration error {error}\nA dot's area grows with its images", va="top", size=7)
     axes.set(xlabel="Stated probability", ylabel="Share that is right", xlim=(-0.02, 1.04), ylim=(-0.02, 1.04))
+    return figure
+
+
+def _draw_diagonal(axes: Axes) -> None:
+    axes.plot([0, 1], [0, 1], ":", color=palette.GREY, linewidth=0.7)
+
+
+def _draw_curves(axes: Axes, predictions: Predictions, curve: Curve, drawstyle: str) -> dict[str, Any]:
+    """Draw a curve for each class that has both positive and negative images, and return the lines by class name.
+
+    Of very many classes only an even sample is drawn, and the line of each other is None.
+    """
+    known = predictions.known_cells
+    negatives = known & ~predictions.y_true
+    labels = np.flatnonzero(predictions.y_true.any(axis=0) & negatives.any(axis=0))
+    lines: dict[str, Any] = {predictions.classes[label]: None for label in labels}
+    step = len(labels) // (_MOST_CURVES + 1) + 1
+    for index, label in enumerate(labels[::step]):
+        rows = known[:, label]
+        x, y = curve(predictions.y_true[rows, label], predictions.probabilities[rows, label])
+        if len(labels) <= _MOST_IN_A_LEGEND:
+            colour, dash = palette.line_style(index)
+            [line] = axes.plot(x, y, color=colour, linestyle=dash, linewidth=1, drawstyle=drawstyle)
+        else:
+            [line] = axes.plot(x, y, color=palette.BLUE, alpha=0.3, linewidth=0.6, drawstyle=drawstyle)
+        lines[predictions.classes[label]] = line
+    axes.set(xlim=(-0.02, 1.02), ylim=(-0.02, 1.02))
+    return lines
+
+
+def _add_legend(
+    axes: Axes, lines: dict[str, Any], measurements: Measurements, metric: str, heading: str, location: Any
+) -> None:
+    """Give the mean of a metric, and its value for each class if there are few enough."""
+    if not lines:
+        return
+    title = f"{heading} {measurements.overall[metric].value:.3f}"
+    if len(lines) > _MOST_IN_A_LEGEND:
+        title += f", {len(lines)} classes"
+        lines = {}
+    labels = [f"{_shortened(name)} ({measurements.by_class[name][metric].value:.3f})" for name in lines]
+    axes.legend(list(lines.values()), labels, loc=location, title=title, title_fontsize=7, edgecolor="none")
+
+
+def _shortened(name: str) -> str:
+    """Return a class name, without its middle if it is long."""
+    name = printable(name)
+    if len(name) <= _LONGEST_NAME:
+        return name
+    half = _LONGEST_NAME // 2
+    return f"{name[:half]}…{name[1 - half :]}"

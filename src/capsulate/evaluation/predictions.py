@@ -1,4 +1,4 @@
-"""What a model said of each image, beside the truth."""
+"""What a model predicted for each image, beside the true labels."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,54 +8,137 @@ import numpy as np
 from numpy.typing import NDArray
 from torch import Tensor
 
-from capsulate.data import Split, rows_of
+from capsulate.data import Split
 
-_ARRAYS = "names", "y_true", "y_pred", "probabilities"
+UNCERTAIN = -1  # In a split's labels [N, classes], this marks a cell that is neither a yes nor a no.
 
 
 @dataclass(frozen=True, eq=False)
 class Predictions:
+    """The predictions for N images. Two are equal if they hold the same values."""
+
     classes: tuple[str, ...]
-    names: NDArray[Any]  # [N]
-    y_true: NDArray[np.bool_]  # [N, classes]
-    y_pred: NDArray[np.bool_]  # [N, classes]
-    probabilities: NDArray[Any]  # [N, classes], or NaN where they are not known
-    multilabel: bool = False  # whether an image may have several labels
+    names: NDArray[Any]
+    """[N]: the name of each image."""
+    y_true: NDArray[np.bool_]
+    """[N, classes]. An uncertain cell is always False."""
+    y_pred: NDArray[np.bool_]
+    """[N, classes]."""
+    probabilities: NDArray[Any]
+    """[N, classes]."""
+    multilabel: bool = False
+    """Whether an image may have several labels."""
     groups: NDArray[Any] | None = None
+    """[N]: the patient or other subject of each image, if images are not independent."""
     columns: Mapping[str, NDArray[Any]] = field(default_factory=dict)
+    """What else the data's table says of each image, as [N] for each heading."""
+    known: NDArray[np.bool_] | None = None
+    """[N, classes]: False where the true label is uncertain. It is None if no label is."""
+
+    def __post_init__(self) -> None:
+        if self.known is None:
+            return
+        if self.known.all():
+            object.__setattr__(self, "known", None)
+        else:
+            object.__setattr__(self, "y_true", self.y_true & self.known)
 
     @classmethod
-    def of(cls, split: Split, classes: Sequence[str], decided: Tensor, probabilities: Tensor) -> Self:
-        """`decided` has the shape of the split's labels."""
-        truth, said = (rows_of(each.numpy(), len(classes)) for each in (split.labels, decided))
-        names, several = np.array(split.names, object), split.labels.ndim == 2
-        return cls(tuple(classes), names, truth, said, probabilities.numpy(), several, split.groups, split.columns)
+    def of(cls, split: Split, classes: Sequence[str], y_pred: Tensor, probabilities: Tensor) -> Self:
+        """Pair a split with its predictions. `y_pred` is [N] or [N, classes], as the split's labels are."""
+        labels = split.labels.numpy()
+        multilabel = labels.ndim == 2
+        return cls(
+            classes=tuple(classes),
+            names=np.array(split.names, object),
+            y_true=_indicators(labels, len(classes)),
+            y_pred=_indicators(y_pred.numpy(), len(classes)),
+            probabilities=probabilities.numpy(),
+            multilabel=multilabel,
+            groups=split.groups,
+            columns=split.columns,
+            known=labels != UNCERTAIN if multilabel else None,
+        )
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
-        def whole(name: str) -> NDArray[Any]:
-            return np.concatenate([getattr(part, name) for part in parts])
-
+        """Concatenate predictions of the same classes. Only the columns that every part has are kept."""
         first = parts[0]
-        keys = (key for key in first.columns if all(key in part.columns for part in parts))
-        columns = {key: np.concatenate([part.columns[key] for part in parts]) for key in keys}
-        groups = None if first.groups is None else whole("groups")
-        arrays: dict[str, Any] = {name: whole(name) for name in _ARRAYS}
-        return replace(first, **arrays, groups=groups, columns=columns)
+        headings = [heading for heading in first.columns if all(heading in part.columns for part in parts)]
+        groups = [part.groups for part in parts if part.groups is not None]
+        return replace(
+            first,
+            names=np.concatenate([part.names for part in parts]),
+            y_true=np.concatenate([part.y_true for part in parts]),
+            y_pred=np.concatenate([part.y_pred for part in parts]),
+            probabilities=np.concatenate([part.probabilities for part in parts]),
+            groups=np.concatenate(groups) if len(groups) == len(parts) else None,
+            columns={heading: np.concatenate([part.columns[heading] for part in parts]) for heading in headings},
+            known=np.concatenate([part.known_cells for part in parts]),
+        )
+
+    def taken(self, chosen: NDArray[Any]) -> Self:
+        """Return the predictions of some images, chosen by indices or by a mask [N]."""
+        return replace(
+            self,
+            names=self.names[chosen],
+            y_true=self.y_true[chosen],
+            y_pred=self.y_pred[chosen],
+            probabilities=self.probabilities[chosen],
+            groups=None if self.groups is None else self.groups[chosen],
+            columns={heading: cells[chosen] for heading, cells in self.columns.items()},
+            known=None if self.known is None else self.known[chosen],
+        )
 
     def __len__(self) -> int:
         return len(self.names)
 
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, Predictions):
+            return NotImplemented
+        arrays = "names", "y_true", "y_pred", "probabilities", "groups", "known"
+        return (
+            self.classes == other.classes
+            and self.multilabel == other.multilabel
+            and all(np.array_equal(getattr(self, name), getattr(other, name)) for name in arrays)
+            and self.columns.keys() == other.columns.keys()
+            and all(np.array_equal(cells, other.columns[heading]) for heading, cells in self.columns.items())
+        )
+
+    def __hash__(self) -> int:
+        return hash((self.classes, self.y_true.tobytes(), self.y_pred.tobytes()))
+
+    @property
+    def known_cells(self) -> NDArray[np.bool_]:
+        """Return `known` as [N, classes], also where no label is uncertain."""
+        return np.broadcast_to(True, self.y_true.shape) if self.known is None else self.known
+
+    @property
+    def scored(self) -> NDArray[np.bool_]:
+        """Return [N]: whether an image has any known label. The others count in no metric."""
+        return np.asarray(self.known_cells.any(axis=1))
+
     @property
     def correct(self) -> NDArray[np.bool_]:
-        """[N]. With several labels, all of them have to be."""
-        return np.asarray((self.y_true == self.y_pred).all(1))
+        """Return [N]: whether none of an image's known labels is predicted wrongly."""
+        mistakes = (self.y_true != self.y_pred) & self.known_cells
+        return np.asarray(~mistakes.any(axis=1))
 
     def units(self) -> NDArray[np.intp]:
-        """[N], from 0: what counts as one independent observation."""
-        return np.arange(len(self)) if self.groups is None else np.unique(self.groups, return_inverse=True)[1]
+        """Return [N]: the number, from 0, of the independent observation that each image belongs to."""
+        if self.groups is None:
+            return np.arange(len(self))
+        return np.unique(self.groups, return_inverse=True)[1]
 
-    def taken(self, chosen: NDArray[Any]) -> Self:
-        arrays = {name: getattr(self, name)[chosen] for name in _ARRAYS}
-        groups = None if self.groups is None else self.groups[chosen]
-        return replace(self, **arrays, groups=groups, columns={key: each[chosen] for key, each in self.columns.items()})
+    def confusion_matrix(self) -> NDArray[np.intp]:
+        """Return the counts [true class, predicted class]. This needs one label for each image."""
+        count = len(self.classes)
+        cells = self.y_true.argmax(axis=1) * count + self.y_pred.argmax(axis=1)
+        return np.bincount(cells, minlength=count**2).reshape(count, count)
+
+
+def _indicators(labels: NDArray[Any], classes: int) -> NDArray[np.bool_]:
+    """Return [N, classes], from class numbers [N] or from rows [N, classes] in which 1 means yes."""
+    if labels.ndim == 2:
+        return np.asarray(labels == 1)
+    return np.asarray(labels[:, None] == np.arange(classes))

@@ -1,24 +1,21 @@
-"""Every figure with its 95% interval. docs/papers.md has the methods.
+"""Every metric with its 95% interval. docs/papers.md has the methods.
 
-A figure is a function of weighted sums over images, so all resamples are worked out at once. The tests hold each to
-scikit-learn, which would take minutes over a thousand resamples of every class.
+Each metric is written as a function of weighted sums over images, so that all resamples are worked out at once.
+The tests hold each to scikit-learn, which would take minutes over a thousand resamples of every class.
 """
 
 import warnings
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
+from capsulate.evaluation.intervals import Array, Bootstrap, Metric
 from capsulate.evaluation.predictions import Predictions
 
-Array = NDArray[Any]
+CALIBRATION_BINS = 15
 
-BINS = 15  # of equal width, for calibration
-Z = 1.959964  # standard errors on each side of a 95% interval
-_MOST_RESAMPLES, _LEAST_RESAMPLES = 2000, 200
-_MOST_DRAWS, _MOST_SUMS = 5e6, 1e9
-_MEANS = {
+# Each of these overall metrics is the mean of a class's metric, over the classes for which that is defined.
+MACRO_AVERAGES = {
     "balanced_accuracy": "sensitivity",
     "macro_precision": "precision",
     "macro_specificity": "specificity",
@@ -27,152 +24,170 @@ _MEANS = {
     "average_precision": "average_precision",
 }
 
-
-class Metric(NamedTuple):
-    """None stands for what is undefined."""
-
-    value: float | None
-    low: float | None = None
-    high: float | None = None
-
-
 Metrics = dict[str, Metric]
+Estimates = dict[str, Array]  # Each has a last axis of 1 + resamples.
 
 
-class _Resamples:
-    """Sums over the images as they are, in column 0, and over each resample of their units."""
-
-    def __init__(self, answers: Predictions, with_intervals: bool) -> None:
-        self.units = answers.units()
-        self.count, random = int(self.units.max()) + 1, np.random.default_rng(0)
-        resamples = min(_MOST_DRAWS / self.count, _MOST_SUMS / answers.y_true.size)
-        resamples = int(np.clip(resamples, _LEAST_RESAMPLES, _MOST_RESAMPLES)) * (with_intervals and self.count > 1)
-        draws = (
-            np.bincount(random.integers(self.count, size=self.count), minlength=self.count) for _ in range(resamples)
-        )
-        self.weights = np.stack([np.ones(self.count), *draws], 1)
-
-    def by_bin(self, bins: Array, count: int, values: Array) -> Array:
-        """[count, 1 + resamples], of `values` [N] that fall into `bins` [N]."""
-        from scipy.sparse import csr_array
-
-        some = np.flatnonzero(values)
-        entries = values[some].astype(float), (bins[some], self.units[some])
-        return np.asarray(csr_array(entries, (count, self.count)) @ self.weights)
-
-    def total(self, values: Array) -> Array:
-        return np.asarray(self.by_bin(np.zeros(len(values), int), 1, values)[0])
-
-    def calibration_error(self, probabilities: Array, outcomes: Array) -> Array:
-        gaps = self.by_bin(bins_of(probabilities), BINS, probabilities - outcomes)
-        return np.asarray(np.abs(gaps).sum(0) / self.total(np.ones(len(outcomes))))
-
-    def ranking(self, probabilities: Array, truth: Array) -> tuple[Array, Array]:
-        """ROC AUC and average precision. Both change only at the probabilities of the class's own images."""
-        levels = np.unique(-probabilities[truth])
-        bins = np.searchsorted(levels, -probabilities)
-        is_tied = np.append(levels, np.inf)[bins] == -probabilities
-        own, others, tied = (self.by_bin(bins, len(levels) + 1, each) for each in (truth, ~truth, ~truth & is_tied))
-        found, wrong = own.cumsum(0), others.cumsum(0)
-        area = (own * (wrong[-1] - wrong + tied / 2)).sum(0) / (found[-1] * wrong[-1])
-        return area, (own * found / np.maximum(found + wrong, 1)).sum(0) / found[-1]
-
-    def percentiles(self, values: Array) -> Metric:
-        """Widened as a t-interval is, since plain percentiles are too narrow for few units (Hesterberg 2015)."""
-        from scipy.special import ndtr
-
-        others = values[1:][np.isfinite(values[1:])]
-        if not np.isfinite(values[0]) or not len(others) or np.ptp(others) < 1e-12:
-            return Metric(float(values[0]) if np.isfinite(values[0]) else None)
-        tail = ndtr(-np.sqrt(self.count / (self.count - 1)) * t_quantile(self.count - 1))
-        low, high = np.quantile(others, [tail, 1 - tail]).tolist()
-        return Metric(float(values[0]), min(low, float(values[0])), max(high, float(values[0])))
-
-    def around(self, values: Array) -> Metric:
-        """For calibration error, which resampling raises: its percentiles would lie above it."""
-        value, low, high = measure = self.percentiles(values)
-        if value is None or low is None or high is None:
-            return measure
-        return Metric(value, max(0.0, value - (high - low) / 2), min(1.0, value + (high - low) / 2))
-
-    def proportion(self, hits: Array, among: Array) -> Metric:
-        """Wilson's interval. Groups shrink the count to what their spread is worth (Korn and Graubard 1998)."""
-        if not (count := float(among.sum())):
-            return Metric(None)
-        share, units = float((hits & among).sum()) / count, len(np.unique(self.units[among]))
-        if self.weights.shape[1] == 1 and self.count > 1:
-            return Metric(share)
-        if units < count:
-            if units == 1:
-                return Metric(share)
-            variance = np.nanvar((self.total(hits & among) / self.total(among))[1:]) * units / (units - 1)
-            count = min(count, share * (1 - share) / variance) if variance > 1e-15 else units
-            count *= (Z / t_quantile(units - 1)) ** 2
-        middle, spread = share + Z**2 / (2 * count), Z * np.sqrt(share * (1 - share) / count + (Z / count / 2) ** 2)
-        low, high = (float(each / (1 + Z**2 / count)) for each in (middle - spread, middle + spread))
-        return Metric(share, min(max(low, 0.0), share), max(min(high, 1.0), share))
+class Measurements(NamedTuple):
+    overall: Metrics
+    by_class: dict[str, Metrics]
+    """The metrics of each class against all others, by the name of the class."""
 
 
-def bins_of(probabilities: Array) -> Array:
-    return np.searchsorted(np.linspace(0, 1, BINS + 1)[1:-1], probabilities)
+class _Counts(NamedTuple):
+    """Counts of images as [classes, 1 + resamples]. An image counts for a class only if that label of it is known."""
+
+    images: Array
+    actual: Array
+    predicted: Array
+    true_positives: Array
+
+    @property
+    def above_chance(self) -> Array:
+        """Return by how much the true positives exceed those of a random guess, times the images."""
+        return np.asarray(self.images * self.true_positives - self.actual * self.predicted)
 
 
-def t_quantile(freedom: float) -> float:
-    from scipy.special import stdtrit
-
-    return float(stdtrit(freedom, 0.975))
-
-
-def measure(answers: Predictions, with_intervals: bool = True) -> tuple[Metrics, dict[str, Metrics]]:
-    """The overall figures, and those of each class."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # 0 / 0 is how a figure is undefined
-        return _measure(answers, _Resamples(answers, with_intervals))
-
-
-def _measure(answers: Predictions, resamples: _Resamples) -> tuple[Metrics, dict[str, Metrics]]:
-    truth, decided, everyone = answers.y_true, answers.y_pred, np.ones(len(answers), bool)
-    probabilities, images = answers.probabilities.astype(float), resamples.total(everyone)
-    hits, true, said = (np.stack(list(map(resamples.total, each.T))) for each in (truth & decided, truth, decided))
-    excess = images * hits - true * said  # over what chance would get right
-    by_class = {
-        "precision": hits / said,
-        "sensitivity": hits / true,
-        "specificity": 1 - (said - hits) / (images - true),
-        "f1": 2 * hits / (true + said),
-        "mcc": excess / np.sqrt(true * said * (images - true) * (images - said)),
-        "kappa": 2 * excess / (true * (images - said) + said * (images - true)),
-    } | {name: np.full_like(hits, np.nan) for name in ("roc_auc", "average_precision", "calibration_error")}
-    if is_known := np.isfinite(probabilities).all():
-        for label, pair in enumerate(zip(probabilities.T, truth.T, strict=True)):
-            by_class["roc_auc"][label], by_class["average_precision"][label] = resamples.ranking(*pair)
-            by_class["calibration_error"][label] = resamples.calibration_error(*pair)
-
-    overall = {name: np.nanmean(by_class[source], 0) for name, source in _MEANS.items()}
-    shares = {"accuracy": answers.correct}
-    if answers.multilabel:
-        overall |= {name: np.nanmean(by_class[name], 0) for name in ("mcc", "kappa", "calibration_error")}
-        overall["micro_f1"] = 2 * hits.sum(0) / (true + said).sum(0)
-        ranks, count = (-probabilities).argsort(1).argsort(1), truth.sum(1)
-        found = (truth & (ranks < count[:, None])).sum(1)
-        shares["top_match"], overall["top_recall"] = found == count, resamples.total(found) / resamples.total(count)
-    else:
-        spreads = (images**2 - (true**2).sum(0)) * (images**2 - (said**2).sum(0))
-        overall["mcc"] = excess.sum(0) / np.sqrt(spreads)
-        overall["kappa"] = excess.sum(0) / (images**2 - (true * said).sum(0))
-        overall["calibration_error"] = (
-            resamples.calibration_error(probabilities[decided], answers.correct) if is_known else images * np.nan
-        )
-
-    def with_interval(name: str, values: Array) -> Metric:
-        return resamples.around(values) if name == "calibration_error" else resamples.percentiles(values)
-
-    classes = {}
-    for label, name in enumerate(answers.classes):
-        own, chosen = truth[:, label], decided[:, label]
-        ratios = {"precision": (own, chosen), "sensitivity": (chosen, own), "specificity": (~chosen, ~own)}
-        classes[name] = {
-            key: resamples.proportion(*ratios[key]) if key in ratios else with_interval(key, values[label])
-            for key, values in by_class.items()
+def measure(predictions: Predictions, with_intervals: bool = True) -> Measurements:
+    """Return the overall metrics, and those of each class. An uncertain label counts in none of them."""
+    if predictions.known is not None and predictions.scored.any():
+        predictions = predictions.taken(predictions.scored)
+    bootstrap = Bootstrap(predictions.units(), len(predictions.classes), with_intervals)
+    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # An undefined metric arises as 0 / 0.
+        counts = _count(predictions, bootstrap)
+        estimates = _class_estimates(predictions, counts, bootstrap)
+        by_class = {
+            name: _class_metrics(predictions, label, estimates, bootstrap)
+            for label, name in enumerate(predictions.classes)
         }
-    figures = {name: resamples.proportion(values, everyone) for name, values in shares.items()}
-    return figures | {name: with_interval(name, values) for name, values in overall.items()}, classes
+        overall = {"accuracy": bootstrap.proportion(predictions.correct, predictions.scored)}
+        for name, class_metric in MACRO_AVERAGES.items():
+            overall[name] = bootstrap.percentile_interval(np.nanmean(estimates[class_metric], axis=0))
+        if predictions.multilabel:
+            overall |= _multilabel_metrics(predictions, counts, estimates, bootstrap)
+        else:
+            overall |= _multiclass_metrics(predictions, counts, bootstrap)
+    return Measurements(overall, by_class)
+
+
+def calibration_bins(probabilities: Array) -> Array:
+    """Return the bin of each probability. The bins are of equal width."""
+    inner_edges = np.linspace(0, 1, CALIBRATION_BINS + 1)[1:-1]
+    return np.searchsorted(inner_edges, probabilities)
+
+
+def _count(predictions: Predictions, bootstrap: Bootstrap) -> _Counts:
+    actual = bootstrap.sum_by_class(predictions.y_true)
+    if predictions.known is None:
+        images = np.broadcast_to(bootstrap.sum(predictions.scored), actual.shape)
+    else:
+        images = bootstrap.sum_by_class(predictions.known)
+    predicted = bootstrap.sum_by_class(predictions.y_pred & predictions.known_cells)
+    true_positives = bootstrap.sum_by_class(predictions.y_true & predictions.y_pred)
+    return _Counts(images, actual, predicted, true_positives)
+
+
+def _class_estimates(predictions: Predictions, counts: _Counts, bootstrap: Bootstrap) -> Estimates:
+    """Return each metric of one class against all others, as [classes, 1 + resamples]."""
+    images, actual, predicted, true_positives = counts
+    roc_auc, average_precision, calibration_gap = np.empty((3, *actual.shape))
+    for label in range(len(predictions.classes)):
+        probabilities = predictions.probabilities[:, label].astype(float)
+        y_true = predictions.y_true[:, label]
+        known = predictions.known_cells[:, label]
+        roc_auc[label], average_precision[label] = _ranking(probabilities, y_true, known & ~y_true, bootstrap)
+        errors = np.where(known, probabilities - y_true, 0)
+        calibration_gap[label] = _calibration_gap(probabilities, errors, bootstrap)
+    return {
+        "precision": true_positives / predicted,
+        "sensitivity": true_positives / actual,
+        "specificity": 1 - (predicted - true_positives) / (images - actual),
+        "f1": 2 * true_positives / (actual + predicted),
+        "mcc": counts.above_chance / np.sqrt(actual * predicted * (images - actual) * (images - predicted)),
+        "kappa": 2 * counts.above_chance / (actual * (images - predicted) + predicted * (images - actual)),
+        "roc_auc": roc_auc,
+        "average_precision": average_precision,
+        "calibration_error": calibration_gap / images,
+    }
+
+
+def _class_metrics(predictions: Predictions, label: int, estimates: Estimates, bootstrap: Bootstrap) -> Metrics:
+    y_true = predictions.y_true[:, label]
+    y_pred = predictions.y_pred[:, label]
+    known = predictions.known_cells[:, label]
+    metrics = {
+        "precision": bootstrap.proportion(y_true, among=y_pred & known),
+        "sensitivity": bootstrap.proportion(y_pred, among=y_true),
+        "specificity": bootstrap.proportion(~y_pred, among=~y_true & known),
+    }
+    for name in "f1", "mcc", "kappa", "roc_auc", "average_precision":
+        metrics[name] = bootstrap.percentile_interval(estimates[name][label])
+    metrics["calibration_error"] = bootstrap.centred_interval(estimates["calibration_error"][label])
+    return metrics
+
+
+def _multiclass_metrics(predictions: Predictions, counts: _Counts, bootstrap: Bootstrap) -> Metrics:
+    """Return the metrics that have a form of their own for many classes."""
+    images = counts.images[0]
+    above_chance = counts.above_chance.sum(axis=0)
+    actual_variance = images**2 - (counts.actual**2).sum(axis=0)
+    predicted_variance = images**2 - (counts.predicted**2).sum(axis=0)
+    chance_disagreement = images**2 - (counts.actual * counts.predicted).sum(axis=0)
+    confidence = predictions.probabilities[predictions.y_pred].astype(float)
+    calibration_gap = _calibration_gap(confidence, confidence - predictions.correct, bootstrap)
+    return {
+        "mcc": bootstrap.percentile_interval(above_chance / np.sqrt(actual_variance * predicted_variance)),
+        "kappa": bootstrap.percentile_interval(above_chance / chance_disagreement),
+        "calibration_error": bootstrap.centred_interval(calibration_gap / images),
+    }
+
+
+def _multilabel_metrics(
+    predictions: Predictions, counts: _Counts, by_class: Estimates, bootstrap: Bootstrap
+) -> Metrics:
+    """Return the further metrics of several labels.
+
+    The `top_` metrics need no threshold: an image with k labels is given its k most probable classes.
+    """
+    micro_f1 = 2 * counts.true_positives.sum(axis=0) / (counts.actual + counts.predicted).sum(axis=0)
+    candidates = np.where(predictions.known_cells, predictions.probabilities, -np.inf)
+    ranks = (-candidates).argsort(axis=1).argsort(axis=1)
+    label_counts = predictions.y_true.sum(axis=1)
+    found = (predictions.y_true & (ranks < label_counts[:, None])).sum(axis=1)
+    return {
+        "micro_f1": bootstrap.percentile_interval(micro_f1),
+        "mcc": bootstrap.percentile_interval(np.nanmean(by_class["mcc"], axis=0)),
+        "kappa": bootstrap.percentile_interval(np.nanmean(by_class["kappa"], axis=0)),
+        "calibration_error": bootstrap.centred_interval(np.nanmean(by_class["calibration_error"], axis=0)),
+        "top_match": bootstrap.proportion(found == label_counts, predictions.scored),
+        "top_recall": bootstrap.percentile_interval(bootstrap.sum(found) / bootstrap.sum(label_counts)),
+    }
+
+
+def _calibration_gap(probabilities: Array, errors: Array, bootstrap: Bootstrap) -> Array:
+    """Return the calibration error times the number of images. `errors` [N] is each probability less its outcome."""
+    gaps = bootstrap.sum_by_bin(errors, calibration_bins(probabilities), CALIBRATION_BINS)
+    return np.asarray(np.abs(gaps).sum(axis=0))
+
+
+def _ranking(probabilities: Array, is_positive: Array, is_negative: Array, bootstrap: Bootstrap) -> tuple[Array, Array]:
+    """Return the ROC AUC and the average precision of one class, from three arrays [N].
+
+    Both change only at the probabilities of positive images. Those are the thresholds, from the highest down, and each
+    image falls into the bin of the first threshold that it reaches.
+    """
+    thresholds = np.unique(-probabilities[is_positive])  # They are negated, since NumPy sorts upwards.
+    bins = np.searchsorted(thresholds, -probabilities)
+    is_tied = np.append(thresholds, np.inf)[bins] == -probabilities
+    bin_count = len(thresholds) + 1
+    positives = bootstrap.sum_by_bin(is_positive, bins, bin_count)
+    negatives = bootstrap.sum_by_bin(is_negative, bins, bin_count)
+    tied_negatives = bootstrap.sum_by_bin(is_negative & is_tied, bins, bin_count)
+
+    true_positives = positives.cumsum(axis=0)
+    false_positives = negatives.cumsum(axis=0)
+    all_positives, all_negatives = true_positives[-1], false_positives[-1]
+    negatives_below = all_negatives - false_positives + tied_negatives / 2
+    roc_auc = (positives * negatives_below).sum(axis=0) / (all_positives * all_negatives)
+    precision = true_positives / np.maximum(true_positives + false_positives, 1)
+    return roc_auc, (positives * precision).sum(axis=0) / all_positives

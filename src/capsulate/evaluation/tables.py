@@ -1,16 +1,12 @@
-"""An evaluation's figures as rows, for people and for programs. The first row is the header."""
+"""Metrics as text for people to read. The first row of a table is its header, and `markup` lays it out."""
 
-from collections.abc import Iterator, Mapping
-from itertools import compress
-from typing import TYPE_CHECKING, Any
+import numpy as np
 
+from capsulate.evaluation.intervals import Metric
 from capsulate.evaluation.predictions import Predictions
-from capsulate.evaluation.statistics import Metric, Metrics
+from capsulate.evaluation.statistics import MACRO_AVERAGES, Measurements
 
-if TYPE_CHECKING:
-    from capsulate.evaluation.result import Evaluation
-
-TITLES = {
+_TITLES = {
     "accuracy": "Accuracy",
     "balanced_accuracy": "Balanced accuracy",
     "precision": "Precision",
@@ -29,80 +25,67 @@ TITLES = {
     "top_match": "Exact match, given the number of labels",
     "top_recall": "Labels found, given their number",
 }
-_OF_SEVERAL = {
+_MULTILABEL_TITLES = _TITLES | {
     "accuracy": "Exact match",
     "balanced_accuracy": "Macro recall",
     "average_precision": "Mean average precision",
 }
-# The main table's columns, and the overall figure under each.
-_MAIN = {
-    "precision": "macro_precision",
-    "sensitivity": "balanced_accuracy",
-    "specificity": "macro_specificity",
-    "f1": "macro_f1",
-    "roc_auc": "roc_auc",
-}
+_CLASS_COLUMNS = "precision", "sensitivity", "specificity", "f1", "roc_auc"
 
 
-def title(name: str, answers: Predictions) -> str:
-    return (TITLES | _OF_SEVERAL if answers.multilabel else TITLES)[name]
+def title(metric: str, predictions: Predictions) -> str:
+    """Return what an overall metric is called, which for some depends on whether there are several labels."""
+    return _MULTILABEL_TITLES[metric] if predictions.multilabel else _TITLES[metric]
 
 
-def text(measure: Metric, form: str = ".3f", between: str = " to ") -> str:
-    value, low, high = measure
-    if value is None:
-        return "undefined"
-    return f"{value:{form}}" + ("" if low is None else f" ({low:{form}}{between}{high:{form}})")
+def format_value(value: float | None, spec: str = ".3f") -> str:
+    return "undefined" if value is None else format(value, spec)
 
 
-def caption(evaluation: "Evaluation") -> str:
-    answers = evaluation.predictions
-    groups = "" if answers.groups is None else f" that resample {answers.units().max() + 1:,} whole groups"
-    return f"On {len(answers):,} images, with 95% intervals{groups}."
+def format_metric(metric: Metric, spec: str = ".3f", separator: str = " to ") -> str:
+    """Return such text as `0.912 (0.880 to 0.935)`."""
+    value = format_value(metric.value, spec)
+    if metric.low is None:
+        return value
+    return f"{value} ({metric.low:{spec}}{separator}{metric.high:{spec}})"
 
 
-def overall_rows(evaluation: "Evaluation") -> list[list[str]]:
-    figures = ([title(name, evaluation.predictions), text(each)] for name, each in evaluation.metrics.items())
-    return [["Overall", "Value"], *figures]
+def group_count(predictions: Predictions) -> int:
+    """Return the number of independent observations among the images that are scored."""
+    return len(np.unique(predictions.units()[predictions.scored]))
 
 
-def class_rows(evaluation: "Evaluation", form: str = ".3f", between: str = " to ") -> list[list[str]]:
-    counts = evaluation.predictions.y_true.sum(0).tolist()
-    rows = [["Class", "Images", *map(TITLES.__getitem__, _MAIN)]]
-    for (name, figures), count in zip(evaluation.class_metrics.items(), counts, strict=True):
-        rows.append([name, f"{count:,}", *(text(figures[key], form, between) for key in _MAIN)])
-    means = (text(evaluation.metrics[key], form, between) for key in _MAIN.values())
-    return [*rows, ["Mean", f"{evaluation.images:,}", *means]]
+def uncertain_note(predictions: Predictions) -> str:
+    """Return a sentence that counts the uncertain labels, or nothing if there are none."""
+    if predictions.known is None:
+        return ""
+    return f"Uncertain labels, {(~predictions.known).sum():,} of {predictions.known.size:,}, count in no metric."
 
 
-def as_json(figures: Metrics) -> dict[str, Any]:
-    values: dict[str, Any] = {}
-    for name, (value, low, high) in figures.items():
-        values |= {name: value, f"{name}_interval": None if low is None else [low, high]}
-    return values
+def caption(predictions: Predictions) -> str:
+    """Return what the metrics and their intervals rest on."""
+    text = f"On {predictions.scored.sum():,} images, with 95% intervals"
+    if predictions.groups is not None:
+        text += f" that resample {group_count(predictions):,} whole groups"
+    return f"{text}. {uncertain_note(predictions)}".rstrip()
 
 
-def as_csv(heading: str, figures: Mapping[str, Metrics], counts: list[int]) -> list[list[object]]:
-    """A row for each key. An undefined value is an empty cell."""
-    names = next(iter(figures.values()))
-    rows: list[list[object]] = [
-        [heading, "images", *(f"{name}{end}" for name in names for end in ("", "_low", "_high"))]
-    ]
-    for (key, each), count in zip(figures.items(), counts, strict=True):
-        rows.append([key, count, *(rounded(number) for measure in each.values() for number in measure)])
+def overall_rows(predictions: Predictions, measurements: Measurements) -> list[list[str]]:
+    """Return a row for each overall metric."""
+    rows = [["Overall", "Value"]]
+    for name, metric in measurements.overall.items():
+        rows.append([title(name, predictions), format_metric(metric)])
     return rows
 
 
-def rounded(number: float | None) -> float | None:
-    return None if number is None else round(number, 6)
-
-
-def prediction_rows(answers: Predictions) -> Iterator[list[object]]:
-    """Several labels are joined by |. The table's own columns come last."""
-    more = ({} if answers.groups is None else {"group": answers.groups}) | dict(answers.columns)
-    own = ["image", "class", "predicted", "right", *(f"probability:{name}" for name in answers.classes)]
-    yield [*own, *(f"data:{name}" if name in own else name for name in more)]
-    for index, is_right in enumerate(answers.correct.tolist()):
-        labels = ("|".join(compress(answers.classes, each[index])) for each in (answers.y_true, answers.y_pred))
-        numbers = answers.probabilities[index].astype(float).round(6).tolist()
-        yield [answers.names[index], *labels, int(is_right), *numbers, *(cells[index] for cells in more.values())]
+def class_rows(predictions: Predictions, measurements: Measurements, separator: str = " to ") -> list[list[str]]:
+    """Return a row for each class, and then one of their means."""
+    rows = [["Class", "Images", *(_TITLES[column] for column in _CLASS_COLUMNS)]]
+    counts = predictions.y_true.sum(axis=0)
+    for (name, metrics), count in zip(measurements.by_class.items(), counts, strict=True):
+        cells = [format_metric(metrics[column], separator=separator) for column in _CLASS_COLUMNS]
+        rows.append([name, f"{count:,}", *cells])
+    means = {class_metric: measurements.overall[name] for name, class_metric in MACRO_AVERAGES.items()}
+    cells = [format_metric(means[column], separator=separator) for column in _CLASS_COLUMNS]
+    rows.append(["Mean", f"{predictions.scored.sum():,}", *cells])
+    return rows

@@ -104,13 +104,13 @@ def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
 
 def _figures(split: str, answers: Predictions) -> dict[str, Any]:
     evaluation = Evaluation(answers)
-    drawn = plots(evaluation, "svg", confusion=False)
+    drawn = plots(answers, evaluation.measurements, "svg", confusion=False)
     return {
         "split": split,
         "evaluation": evaluation,
-        "caption": tables.caption(evaluation),
-        "overall": tables.overall_rows(evaluation)[1:],
-        "classes": tables.class_rows(evaluation),
+        "caption": tables.caption(answers),
+        "overall": tables.overall_rows(answers, evaluation.measurements)[1:],
+        "classes": tables.class_rows(answers, evaluation.measurements),
         "has_matrix": 0 < len(evaluation.confusion) <= _MOST_CLASSES_IN_A_MATRIX,
         "plots": {_PLOTS[name]: address("image/svg+xml", content) for name, _, content in drawn},
     }

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from capsulate.nn.routing import routing_for
-from capsulate.sweeps.table import CONTROLS, configuration_name
+from capsulate.sweeps.configuration import CONTROLS, configuration_name
 from capsulate.training.parsing import read_settings
 from capsulate.training.presets import compose
 from capsulate.training.recipe import Recipe
