@@ -10,15 +10,16 @@ if TYPE_CHECKING:
     from capsulate.api import resume as resume, sweep as sweep, train as train
     from capsulate.explanations.diagnostics import inspect_routing as inspect_routing, robustness as robustness
     from capsulate.explanations.maps import explain as explain
-    from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble, Evaluation as Evaluation
+    from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble
     from capsulate.inference.opening import load as load
     from capsulate.inference.predictor import Prediction as Prediction
     from capsulate.models import (
         Model as Model,
-        Options as Options,
         create_model as create_model,
         register_model as register_model,
     )
+    from capsulate.options.architecture import Options as Options
+    from capsulate.evaluation import Evaluation as Evaluation
     from capsulate.ops import use_backend as use_backend
     from capsulate.options.declaration import option as option
     from capsulate.sweeps.sweep import Sweep as Sweep
@@ -26,9 +27,11 @@ if TYPE_CHECKING:
 
 _HOMES = {
     "api": ("resume", "sweep", "train"),
-    "inference": ("Classifier", "Ensemble", "Evaluation", "Prediction"),
+    "inference": ("Classifier", "Ensemble", "Prediction"),
+    "evaluation": ("Evaluation",),
     "inference.opening": ("load",),
-    "models": ("Model", "Options", "create_model", "register_model"),
+    "models": ("Model", "create_model", "register_model"),
+    "options.architecture": ("Options",),
     "options.declaration": ("option",),
     "ops": ("use_backend",),
     "explanations.diagnostics": ("inspect_routing", "robustness"),

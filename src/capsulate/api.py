@@ -1,24 +1,29 @@
 """The calls that join the packages: a run and its report, a sweep and its table."""
 
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
 from capsulate import console
-from capsulate.data import Data, Dataset, on_disk
+from capsulate.data import Data, Dataset, announce, scan
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike
-from capsulate.models import own_backbone
-from capsulate.sweeps.grid import Schedule, configurations
-from capsulate.sweeps.sweep import SWEEP_FILE, Sweep, run_sweep
+from capsulate.models.registry import with_backbone_argument
+from capsulate.settings import choose_recipe, read_request
+from capsulate.settings.choosing import fetch_backbone
+from capsulate.settings.files import RECIPE_FILE
+from capsulate.sweeps.grid import Grid, Schedule
+from capsulate.sweeps.running import run_sweep
+from capsulate.sweeps.sweep import SWEEP_FILE, Sweep
 from capsulate.training import launch
 from capsulate.training.callbacks import Callback, checked
+from capsulate.training.devices import choose_device
 from capsulate.training.distributed import joined, process_count
-from capsulate.training.plan import choose_recipe, make_plan
-from capsulate.training.run import RECIPE_FILE, Run, require_unused
+from capsulate.training.plan import Plan, load_data_to_train, make_plan
+from capsulate.training.run import Run, require_unused
 from capsulate.validation import coerce, require
 
 
@@ -35,9 +40,9 @@ def train(
     """Train a model, and write its run folder. Under `torchrun` the folder is on the first process's machine.
 
     Args:
-        data: A dataset's name, a folder, a CSV file or an .npz file. Or `(images, labels)`, a map-style torch
-            `Dataset`, or a mapping of splits to either, of which the run keeps a copy. By default the recipe's, or
-            the bundled sample.
+        data: A dataset's name, a folder, a table or an .npz file. Or data in memory, of which the run keeps a copy:
+            `(images, labels)`, a dataset of such pairs, or a mapping of splits to either. docs/data.md lists all.
+            By default it is the recipe's, or the bundled sample.
         recipe: A shipped recipe's name, or a TOML file.
         out: A new or empty folder. By default runs/<n>-<name>.
         backbone: "auto", "none", or a pretrained network's name or folder. Or, for `matrix` and `cnn`, a module from
@@ -46,19 +51,39 @@ def train(
         callbacks: Each is called after every epoch, with its row of history.csv. One that returns True ends training.
         settings: Keys of a recipe, which win over `recipe`. An unknown one is an error. See docs/training.md.
     """
-    folder, callbacks = None if out is None else Path(out), checked(callbacks)
-    with own_backbone(backbone, settings) as settings, joined() as peers, on_disk(data) as data:
-        if folder and peers.restarted() and peers.from_main((folder / RECIPE_FILE).exists):
-            run, dataset = Run(folder), launch.resume(folder, peers, callbacks=callbacks)
+    folder = None if out is None else Path(out)
+    callbacks = checked(callbacks)
+    settings, trunk = with_backbone_argument(settings, backbone)
+    with joined() as distributed:
+        if folder and distributed.restarted() and distributed.from_main((folder / RECIPE_FILE).exists):
+            run = Run(folder)
+            dataset = launch.resume(folder, distributed, data=data, trunk=trunk, callbacks=callbacks)
         else:
             if folder:
-                peers.from_main(lambda: require_unused(folder))
-            chosen, start = choose_recipe(recipe, {"data": data, **settings})
-            plan = make_plan(chosen, start)
-            run, dataset = launch.start(plan, folder, peers, callbacks=callbacks), plan.dataset
-        if peers.is_main:
+                distributed.from_main(lambda: require_unused(folder))
+            plan = plan_run(data, recipe, settings, trunk)
+            run = launch.start(plan, folder, distributed, callbacks=callbacks)
+            dataset = plan.dataset
+        if distributed.is_main:
             _conclude(run, dataset, report)
     return run
+
+
+def plan_run(
+    data: Data | None, recipe: PathLike | None, settings: Mapping[str, Any], trunk: nn.Module | None = None
+) -> Plan:
+    """Do all that comes before training: scan the data, choose the recipe, decode the images and build the model."""
+    request = read_request(recipe, _with_data(settings, data), trunk)
+    options = request.before_the_data()
+    choose_device(options)  # which refuses one that is not here before anything is read
+    manifest = scan(options.data if data is None else data, options)
+    announce(manifest.notices)
+    choice = choose_recipe(request, manifest)
+    choice.announce()
+    fetch_backbone(choice.recipe)
+    dataset = load_data_to_train(choice.recipe, manifest, trunk)
+    announce(dataset.notices)
+    return make_plan(choice.recipe, dataset, request.start, trunk)
 
 
 def resume(
@@ -73,13 +98,12 @@ def resume(
     """Finish a run that was stopped. Give `data` if the images have moved, and `device` on another machine."""
     folder = Path(run)
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
-    with joined() as peers, own_backbone(backbone), on_disk(data) as source:
-        dataset = launch.resume(
-            folder, peers, device=device, data=source and os.fspath(source), callbacks=checked(callbacks)
-        )
+    _, trunk = with_backbone_argument({}, backbone)
+    with joined() as distributed:
+        dataset = launch.resume(folder, distributed, device=device, data=data, trunk=trunk, callbacks=checked(callbacks))
         if dataset is None:
             console.notify(f"{folder} has already finished.")
-        if peers.is_main:
+        if distributed.is_main:
             _conclude(Run(folder), dataset, report and dataset is not None)
     return Run(folder)
 
@@ -111,30 +135,23 @@ def sweep(
         settings: As for `train`. `seed` is the first seed, and `folds` cross-validates.
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
-    schedules = [iterations] if isinstance(iterations, str | int) else list(iterations)
-    up_to = coerce("max_iterations", max_iterations, int | None)
-    names = [variants] if isinstance(variants, str) else list(variants)
-    later = {"iterations": next(iter(schedules), None), "variant": next(iter(names), "normalized" if up_to else None)}
-    # A sweep of format 1 began before the data had a say in the defaults, or in how it is read.
-    by_data = not (Path(out) / SWEEP_FILE).exists() or Sweep(Path(out)).description["format"] > 1
-    with on_disk(data) as source:
-        settings = {"data": source, **({} if by_data else {"as_is": True}), **settings}
-        base, _ = choose_recipe(recipe, settings, by_data=by_data, also_asked=later)
-        finished = run_sweep(
-            Path(out),
-            base,
-            configurations(base, schedules, up_to, names, controls),
-            coerce("seeds", (1 if base.folds else 3) if seeds is None else seeds, int),
-            coerce("threshold", threshold, float | None),
-            coerce("jobs", jobs, int),
-        )
+    grid = Grid(
+        schedules=[iterations] if isinstance(iterations, str | int) else list(iterations),
+        max_iterations=coerce("max_iterations", max_iterations, int | None),
+        variants=[variants] if isinstance(variants, str) else list(variants),
+        seeds=coerce("seeds", seeds, int | None),
+        controls=controls,
+    )
+    request = read_request(recipe, _with_data(settings, data))
+    threshold, jobs = coerce("threshold", threshold, float | None), coerce("jobs", jobs, int)
+    finished = run_sweep(Path(out), request, data, grid, threshold, jobs)
     if report:
         _report_if_possible(finished.path)
     return finished
 
 
 def write_report(folder: Path, dataset: Dataset | None = None, data: str | None = None) -> Path:
-    """report.html, in the folder of a run or a sweep."""
+    """Write report.html into the folder of a run or a sweep."""
     # Matplotlib is slow to import, so it waits until there is something to draw.
     from capsulate.reports.run_report import write_run_report
     from capsulate.reports.sweep_report import write_sweep_report
@@ -142,6 +159,11 @@ def write_report(folder: Path, dataset: Dataset | None = None, data: str | None 
     if (folder / SWEEP_FILE).exists():
         return write_sweep_report(Sweep(folder))
     return write_run_report(Run(folder), dataset, data)
+
+
+def _with_data(settings: Mapping[str, Any], data: Data | None) -> Mapping[str, Any]:
+    """A name or a path is a setting like any other. Data in memory is not."""
+    return {"data": data, **settings} if isinstance(data, str | os.PathLike) else settings
 
 
 def _conclude(run: Run, dataset: Dataset | None, report: bool) -> None:

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 
 from capsulate.models import create_model
-from capsulate.training.presets import compose, read_recipe, shipped_recipes
+from capsulate.settings.files import read_recipe, shipped_recipes
+from capsulate.settings.merging import merge
 
 # Channels, side and classes.
 _DATASETS = {
@@ -45,7 +46,7 @@ class Size(NamedTuple):
 
 def recipe_sizes() -> Iterator[Size]:
     for name in shipped_recipes():
-        recipe = compose(read_recipe(name))
+        recipe = merge(read_recipe(name))
         channels, side, classes = _DATASETS[recipe.data]
         shape = {"auto": channels, "grey": 1, "rgb": 3}[recipe.color], *(recipe.size or (side, side))
         if recipe.backbone:  # whose size only the hub knows

@@ -44,17 +44,22 @@ def evaluate(
 
     require(not (robustness and others), "--robustness looks at one model. Leave out --with.")
     require(not (out and out.is_file()), f"{out} is a file. Give a folder as --out.")
-    predictor, rival = capsulate.load(model, *others or (), combine=combine), against and capsulate.load(against)
-    evaluation, comparison, changes = predictor.evaluate(data, split, **typed(flags)), None, None
+    predictor = capsulate.load(model, *others or (), combine=combine)
+    rival = capsulate.load(against) if against else None
+    manifest = predictor.scan(data, split, typed(flags))
+    evaluation = predictor.evaluate_manifest(manifest)
     parts = evaluation.by(by) if by else {}
-    with console.silenced():  # the same warnings again
-        if rival:
-            rival._remembered = predictor._remembered  # so that both read the same images
-            theirs = rival.evaluate(data, split, **typed(flags))
-            comparison = evaluation.against(theirs, (str(model), str(against)))
-        images = predictor._load(data, predictor._preprocessings[0], split, typed(flags)) if robustness else None
-    if images:
-        changes = capsulate.robustness(capsulate.load(model), images)
+    comparison = changes = None
+    if rival:
+        is_same_task = rival.calibration.task.name == predictor.calibration.task.name
+        require(is_same_task, "Only one of these models gives several labels. Compare models of one kind.")
+        with console.silenced():  # the same warnings again
+            comparison = evaluation.against(rival.evaluate_manifest(manifest), (str(model), str(against)))
+    if robustness:
+        assert isinstance(predictor, capsulate.Classifier)
+        with console.silenced():
+            images = predictor.decode(manifest)[predictor.preprocessing]
+        changes = capsulate.robustness(predictor, images)
     findings = Findings(evaluation, by, parts, comparison, changes)
     if out:
         findings.save(out)

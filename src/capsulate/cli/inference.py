@@ -1,6 +1,9 @@
 """The commands that use a trained model: predict, explain and export."""
 
+import os
 import sys
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import asdict
 from functools import partial
 from pathlib import Path
@@ -16,10 +19,12 @@ from capsulate.validation import require
 
 if TYPE_CHECKING:
     from capsulate.data import Skipped
+    from capsulate.inference import Prediction, Predictor
 
 Others = Annotated[list[Path] | None, Parameter("--with")]
 
 _SOME_UNREADABLE = 1
+_PIXELS_WORTH_A_KERNEL = 20_000
 
 
 def predict(
@@ -45,30 +50,45 @@ def predict(
     """
     require(paths, "Give the images to predict, as files or folders.")
     require(not (json and csv), "Choose one of --json and --csv.")
-    predictor, unreadable = capsulate.load(model, *others or (), combine=combine), list["Skipped"]()
-
-    def say_row(*cells: object) -> None:
-        text = csv_text([cells])[:-1]
-        print(console.printable(text) if sys.stdout.isatty() else text)
-
+    predictor = capsulate.load(model, *others or (), combine=combine)
+    unreadable: list[Skipped] = []
     predictions = predictor.iter_predictions(paths, on_unreadable=partial(_complain, unreadable), reject=reject)
     if csv:
         columns = (f"{kind}:{name}" for kind in ("probability", "score") for name in predictor.classes)
-        say_row("path", "label", *columns, "familiarity")
+        _say_row("path", "label", *columns, "familiarity")
     # On a terminal the answers show the progress, and a bar would tear them.
-    with console.silenced(sys.stdout.isatty()), predictor._quickest_start(paths):
-        for each in predictions:
+    with console.silenced(sys.stdout.isatty()), _quickest_start(predictor, paths):
+        for prediction in predictions:
             if json:
-                say_json({key: value for key, value in asdict(each).items() if key != "labels" or predictor.thresholds})
+                values = asdict(prediction)
+                if not predictor.thresholds:  # then they would only repeat the label
+                    del values["labels"]
+                say_json(values)
             elif csv:
-                numbers = *each.probabilities.values(), *each.scores.values(), each.familiarity
-                say_row(each.path, "|".join(each.labels), *(round(number, 6) for number in numbers))
-            elif each.label is None:
-                say(f"{each.path}: none of these (familiarity {each.familiarity:.2f})")
+                numbers = *prediction.probabilities.values(), *prediction.scores.values(), prediction.familiarity
+                _say_row(prediction.path, "|".join(prediction.labels), *(round(number, 6) for number in numbers))
             else:
-                labels = ", ".join(f"{label} ({each.probabilities[label]:.1%})" for label in each.labels)
-                say(f"{each.path}: {labels or 'no label'}")
-    return _SOME_UNREADABLE * bool(unreadable)
+                say(f"{prediction.path}: {_in_words(prediction)}")
+    return _SOME_UNREADABLE if unreadable else 0
+
+
+def _quickest_start(predictor: "Predictor", paths: Sequence[Path]) -> AbstractContextManager[None]:
+    """Return a context for predicting only these. The reference is done with a few before Numba has started."""
+    pixels = len(paths) * sum(way.height * way.width for way in predictor.preprocessings)
+    is_little = pixels < _PIXELS_WORTH_A_KERNEL and not any(map(os.path.isdir, paths))
+    return capsulate.use_backend("reference") if is_little else nullcontext()
+
+
+def _say_row(*cells: object) -> None:
+    text = csv_text([cells])[:-1]
+    print(console.printable(text) if sys.stdout.isatty() else text)
+
+
+def _in_words(prediction: "Prediction") -> str:
+    if prediction.label is None:
+        return f"none of these (familiarity {prediction.familiarity:.2f})"
+    labels = [f"{label} ({prediction.probabilities[label]:.1%})" for label in prediction.labels]
+    return ", ".join(labels) or "no label"
 
 
 def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int:
@@ -80,21 +100,24 @@ def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int
         out: The folder for the pictures, one PNG for each image
         poses: Also draw what each dimension of the class capsule stands for. This needs a decoder
     """
-    from capsulate.explanations.maps import explain_held
+    from capsulate.explanations.maps import explain_decoded
     from capsulate.explanations.overlays import figure, require_decoder, save_figure
+    from capsulate.inference.sources import decode_sources, single_images
 
     require(paths, "Give the images to explain, as files or folders.")
-    classifier, unreadable, written = capsulate.load(model), list["Skipped"](), set[Path]()
+    classifier = capsulate.load(model)
+    unreadable: list[Skipped] = []
+    written: set[Path] = set()
     if poses:
         require_decoder(classifier.model)
-    files = list(classifier._sources(paths))
+    files = list(single_images(paths, classifier.preprocessing))
     make_folder(out)
     for file in files:
-        held, _ = classifier._decoded([file], 0, partial(_complain, unreadable))
-        for each in explain_held(classifier, held[classifier.preprocessing]):
-            picture = save_figure(figure(classifier, file, each, poses), out, file, written)
-            say(f"{file}: {each.label} ({each.probability:.1%}), in {picture}")
-    return _SOME_UNREADABLE * bool(unreadable)
+        decoded, _ = decode_sources([file], classifier.preprocessings, partial(_complain, unreadable))
+        for explanation in explain_decoded(classifier, decoded[classifier.preprocessing]):
+            picture = save_figure(figure(classifier, file, explanation, poses), out, file, written)
+            say(f"{file}: {explanation.label} ({explanation.probability:.1%}), in {picture}")
+    return _SOME_UNREADABLE if unreadable else 0
 
 
 def _complain(unreadable: list["Skipped"], skipped: "Skipped") -> None:

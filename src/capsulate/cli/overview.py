@@ -3,7 +3,7 @@
 import io
 from dataclasses import asdict
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from cyclopts import Parameter
 
@@ -12,6 +12,9 @@ from capsulate.cli.flags import ArchitectureFlags, DataFlags, Integer, StringLis
 from capsulate.cli.output import say, say_json, say_table
 from capsulate.files import csv_text, write_atomically
 from capsulate.validation import require
+
+if TYPE_CHECKING:
+    from capsulate.data import Dataset
 
 _MOST_DUPLICATES, _MOST_COPIES = 50, 5
 
@@ -26,11 +29,36 @@ def data(
         recipe: A shipped recipe's name, or a TOML file
         picture: The PNG file that shows what the network sees. Default: NAME-preview.png here
     """
-    from capsulate.data import contact_sheet, summarize
-    from capsulate.training.plan import choose_recipe, dataset_of
+    from capsulate.data import announce, contact_sheet, scan
+    from capsulate.settings import choose_recipe, read_request
+    from capsulate.training.plan import load_data
 
     require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
-    dataset = dataset_of(choose_recipe(recipe, {"data": data, **typed(flags)}, fetch=False)[0])
+    request = read_request(recipe, {"data": data, **typed(flags)})
+    options = request.before_the_data()
+    manifest = scan(options.data, options)
+    announce(manifest.notices)
+    choice = choose_recipe(request, manifest)
+    choice.announce()
+    dataset = load_data(choice.recipe, manifest)
+    announce(dataset.notices)
+
+    _say_counts(dataset)
+    _say_duplicates(dataset)
+    picture = picture or Path(f"{dataset.name}-preview.png")
+    if dataset.duplicates.sets:
+        pairs = picture.with_name(f"{dataset.name}-duplicates.csv")
+        write_atomically(pairs, csv_text(dataset.duplicates.csv_rows()))
+        say(f"Every pair of duplicates, also within a split: {pairs}")
+    content = io.BytesIO()
+    contact_sheet(dataset).save(content, "png")
+    write_atomically(picture, content.getvalue())
+    say(f"What the network sees: {picture}")
+
+
+def _say_counts(dataset: "Dataset") -> None:
+    from capsulate.data import summarize
+
     summary = summarize(dataset)
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     say(f"{dataset.source}: {len(dataset.classes)} classes, input {shape}")
@@ -39,46 +67,32 @@ def data(
     say(f"Skipped files: {len(summary.skipped)}")
     for name, reason in summary.skipped:
         say(f"  {name}: {reason}")
-    say(f"Images in more than one split: {len(summary.duplicates)}")
-    for copies in summary.duplicates[:_MOST_DUPLICATES]:
-        say(
-            "  "
-            + " = ".join(f"{name} ({split})" for split, name in copies[:_MOST_COPIES])
-            + " = ..." * (len(copies) > _MOST_COPIES)
-        )
-    if len(summary.duplicates) > _MOST_DUPLICATES:
-        say(f"  and {len(summary.duplicates) - _MOST_DUPLICATES} more")
-    picture = picture or Path(f"{dataset.name}-preview.png")
+
+
+def _say_duplicates(dataset: "Dataset") -> None:
+    sets = dataset.duplicates.across_splits
+    say(f"Images in more than one split: {len(sets)}")
+    for copies in sets[:_MOST_DUPLICATES]:
+        names = [f"{copy.name} ({copy.split})" for copy in copies[:_MOST_COPIES]]
+        if len(copies) > _MOST_COPIES:
+            names.append("...")
+        say(f"  {' = '.join(names)}")
+    if len(sets) > _MOST_DUPLICATES:
+        say(f"  and {len(sets) - _MOST_DUPLICATES} more")
     if leaks := dataset.leaks():
         say(leaks)
-    if dataset.copies.sets:
-        write_atomically(
-            pairs := picture.with_name(f"{dataset.name}-duplicates.csv"), csv_text(dataset.copies.csv_rows())
-        )
-        say(f"Every pair of duplicates, also within a split: {pairs}")
-    contact_sheet(dataset).save(content := io.BytesIO(), "png")
-    write_atomically(picture, content.getvalue())
-    say(f"What the network sees: {picture}")
 
 
 def models() -> None:
     """List the models and the shipped recipes, with their sizes."""
     from capsulate.benchmarking.sizes import recipe_sizes
-    from capsulate.models.registry import RECIPES
+    from capsulate.models.own_networks import RECIPES
 
     rows = [["Recipe", "Model", "Data", "Input", "Parameters", "Published"]]
-    for each in recipe_sizes():
-        shape = "×".join(map(str, each.input_shape))
-        rows.append(
-            [
-                each.recipe,
-                each.model,
-                each.data,
-                shape,
-                f"{each.parameters:,}" if each.parameters else "pretrained",
-                each.published,
-            ]
-        )
+    for size in recipe_sizes():
+        shape = "×".join(map(str, size.input_shape))
+        parameters = f"{size.parameters:,}" if size.parameters else "pretrained"
+        rows.append([size.recipe, size.model, size.data, shape, parameters, size.published])
     rows += [["", name, "", "", "registered", ""] for name in RECIPES]
     say_table(rows, text_columns=4)
 
@@ -115,7 +129,7 @@ def benchmark(
     """
     from capsulate.benchmarking.timing import MODELS, benchmark as measure, benchmark_trained
     from capsulate.options.parsing import parse_settings
-    from capsulate.training.presets import by_layer
+    from capsulate.settings.merging import with_iterations_by_layer
 
     if trained:
         unshaped = not (model or size or typed(flags) or compile) and (color, classes) == ("auto", 10)
@@ -133,7 +147,7 @@ def benchmark(
             device=device,
             compiled=compile,
             repeats=3 if repeats is None else repeats,
-            **by_layer(settings, "matrix" if "matrix" in names else ""),
+            **with_iterations_by_layer(settings, "matrix" if "matrix" in names else ""),
         )
     if json:
         say_json(asdict(result))

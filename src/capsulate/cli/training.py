@@ -112,16 +112,19 @@ def report(folder: Path, /, *, data: str | None = None) -> None:
 def _summarize(run: "Run") -> None:
     from capsulate.training.distributed import is_main_process
 
-    if is_main_process():
-        metrics = run.metrics
-        say(f"Run: {run.path}")
-        for title, key in ("Validation", "val_accuracy"), ("Test", "test_accuracy"):
-            if metrics[key] is not None:
-                if (f1 := metrics.get(key.replace("accuracy", "macro_f1"))) is not None:
-                    say(f"{title} exact match: {metrics[key]:.2%}, macro F1: {f1:.3f}")
-                    continue
-                clean = metrics.get(f"{key}_without_duplicates")
-                say(
-                    f"{title} accuracy: {metrics[key]:.2%}"
-                    + ("" if clean is None else f" ({clean:.2%} without duplicates)")
-                )
+    if not is_main_process():
+        return
+    metrics = run.metrics
+    say(f"Run: {run.path}")
+    for split, title in ("val", "Validation"), ("test", "Test"):
+        accuracy = metrics[f"{split}_accuracy"]
+        if accuracy is None:
+            continue
+        macro_f1 = metrics.get(f"{split}_macro_f1")
+        without_duplicates = metrics.get(f"{split}_accuracy_without_duplicates")
+        if macro_f1 is not None:
+            say(f"{title} exact match: {accuracy:.2%}, macro F1: {macro_f1:.3f}")
+        elif without_duplicates is not None:
+            say(f"{title} accuracy: {accuracy:.2%} ({without_duplicates:.2%} without duplicates)")
+        else:
+            say(f"{title} accuracy: {accuracy:.2%}")

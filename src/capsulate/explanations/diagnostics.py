@@ -11,11 +11,10 @@ import torch
 from torch import Tensor, nn
 
 from capsulate import console
-from capsulate.data import Data, Preprocessing, Split, warp
-from capsulate.data.catalog import SplitName
+from capsulate.data import Data, Preprocessing, Split, SplitName, warp
 from capsulate.inference import Classifier
-from capsulate.inference.scoring import infer_logits
-from capsulate.inference.tasks import is_right
+from capsulate.inference.scoring import infer_from_features
+from capsulate.tasks import is_correct
 from capsulate.nn import Capsules, VectorClassCapsules
 from capsulate.nn.matrix import RoutedCapsules
 from capsulate.ops import length, observe_assignments
@@ -77,17 +76,20 @@ class _Recorder:
     def note_children(self, children: Capsules | Tensor, earlier: Tensor | None = None, *_: object) -> None:
         activations = children.activations if isinstance(children, Capsules) else length(children)
         self.highest_activation = self.highest_activation.maximum(activations.amax(0).cpu())
-        self.iteration *= earlier is not None
+        if earlier is None:  # or else the layer goes on from its last call
+            self.iteration = 0
 
     def note_assignments(self, assignments: Tensor) -> None:
-        index, self.iteration = self.iteration, self.iteration + 1
-        if (missing := self.keep - sum(map(len, self.assignments[index]))) > 0:
+        index = self.iteration
+        self.iteration += 1
+        missing = self.keep - sum(map(len, self.assignments[index]))
+        if missing > 0:
             self.assignments[index].append(assignments[:missing].to("cpu", copy=True))
         # Where positions compete, one holds only part of a child, and counts for that part.
-        held = assignments.sum(-1)
-        entropy = torch.special.entr(assignments).sum() - torch.special.entr(held).sum()
+        share = assignments.sum(-1)
+        entropy = torch.special.entr(assignments).sum() - torch.special.entr(share).sum()
         self.entropy[index] += entropy.item() / math.log(max(assignments.shape[-1], 2))
-        self.weight[index] += held.sum().item()
+        self.weight[index] += share.sum().item()
 
     def result(self, name: str) -> LayerInspection:
         return LayerInspection(
@@ -125,21 +127,21 @@ def inspect_routing(
         current.note_children(*inputs)
 
     batches = chosen.batches(batch_to_watch(preprocessing))
-    inputs = [model.encode(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
-    with ExitStack() as held:
+    features = [model.forward_features(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
+    with ExitStack() as stack:
         for layer in recorders:
-            held.enter_context(layer.register_forward_pre_hook(enter))
-        held.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
-        for batch in inputs:
-            model.capsules(batch)
-    routed = classifier._decided(infer_logits(model, torch.cat(inputs), preprocessing))
+            stack.enter_context(layer.register_forward_pre_hook(enter))
+        stack.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
+        for batch in features:
+            model.forward_capsules(batch)
+    routed = classifier.calibration.labels(infer_from_features(model, features).logits)
     with _without_routing(layers.values()):
-        unrouted = classifier._decided(infer_logits(model, torch.cat(inputs), preprocessing))
+        unrouted = classifier.calibration.labels(infer_from_features(model, features).logits)
     return RoutingInspection(
         len(chosen),
         tuple(recorders[layer].result(name) for name, layer in layers.items()),
-        int((~is_right(routed, unrouted)).sum()),
-        *(int(is_right(predicted, chosen.labels).sum()) / len(chosen) for predicted in (routed, unrouted)),
+        int((~is_correct(routed, unrouted)).sum()),
+        *(int(is_correct(predicted, chosen.labels).sum()) / len(chosen) for predicted in (routed, unrouted)),
     )
 
 
@@ -163,9 +165,9 @@ def robustness(
             for batch in chosen.batches(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
                 images = warp(preprocessing.to_input(batch), **change) if change else batch
                 with console.silenced():
-                    predicted.append(classifier._decided(classifier._infer(images).logits))
+                    predicted.append(classifier.calibration.labels(classifier.infer(images).logits))
             advance(1)
-            return int(is_right(torch.cat(predicted), chosen.labels).sum()) / len(chosen)
+            return int(is_correct(torch.cat(predicted), chosen.labels).sum()) / len(chosen)
 
         return Robustness(
             len(chosen),
@@ -179,8 +181,9 @@ def robustness(
 def _images(classifier: Classifier, data: Data | Split, split: SplitName | None, limit: int | None) -> Split:
     require(isinstance(classifier, Classifier), "Diagnostics look at one model, as `capsulate.load(RUN)` gives it.")
     require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
-    whole = data if isinstance(data, Split) else classifier._load(data, classifier.preprocessing, split, {})
-    return whole if limit is None else whole.at_most(limit)
+    if not isinstance(data, Split):
+        data = classifier.decode(classifier.scan(data, split))[classifier.preprocessing]
+    return data if limit is None else data.at_most(limit)
 
 
 @contextmanager

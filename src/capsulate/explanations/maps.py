@@ -15,6 +15,8 @@ from capsulate.data import ImageSource
 from capsulate.explanations.diagnostics import batch_to_watch, routed_layers
 from capsulate.inference import Classifier
 from capsulate.models import Model
+from capsulate.inference.sources import decode_sources, single_images
+from capsulate.models.base import TrunkAndHead
 from capsulate.models.linear_probe import LinearProbe
 from capsulate.nn import Capsules, VectorPrimaryCapsules
 from capsulate.nn.matrix import RoutedCapsules
@@ -47,88 +49,91 @@ class Explanation:
 
 
 def explain(classifier: Classifier, images: ImageSource | Iterable[ImageSource]) -> list[Explanation]:
-    """Of the likeliest class, for the images that `predict` takes."""
+    """Return an explanation of the likeliest class for each of the images that `predict` takes."""
     require(isinstance(classifier, Classifier), "Explanations look at one model, as `capsulate.load(RUN)` gives it.")
-    held, _ = classifier._decoded(list(classifier._sources(images)), 0, None)
-    return list(explain_held(classifier, held[classifier.preprocessing]))
+    sources = list(single_images(images, classifier.preprocessing))
+    decoded, _ = decode_sources(sources, classifier.preprocessings)
+    return list(explain_decoded(classifier, decoded[classifier.preprocessing]))
 
 
-def explain_held(classifier: Classifier, held: Tensor) -> Iterator[Explanation]:
-    """For uint8 [N, *held_shape]."""
+def explain_decoded(classifier: Classifier, pixels: Tensor) -> Iterator[Explanation]:
+    """Yield an explanation for each of N decoded images."""
     model, preprocessing = classifier.model.eval(), classifier.preprocessing
-    for batch in held.split(batch_to_watch(preprocessing)) if len(held) else ():
+    if not len(pixels):
+        return
+    for batch in pixels.split(batch_to_watch(preprocessing)):
         with torch.no_grad():
-            inputs = model.encode(preprocessing.to_input(batch).to(next(model.parameters())))
-        logits, cams = _grad_cam(model, inputs)
-        probabilities, chosen = classifier._task.probabilities(logits.double(), classifier.temperature).max(1)
-        maps = [None if each is None else _over_input(model, each) for each in (cams, _routed(model, inputs, chosen))]
-        for index, (label, probability) in enumerate(zip(chosen.tolist(), probabilities.tolist(), strict=True)):
-            cam, parts = (None if each is None else each[index].cpu().numpy() for each in maps)
-            yield Explanation(classifier.classes[label], probability, None if cam is None else cam[0], parts)
+            features = model.forward_features(preprocessing.to_input(batch).to(next(model.parameters())))
+        logits, cams, grid = _grad_cam(model, features)
+        probabilities, chosen = classifier.calibration.probabilities(logits.double()).max(1)
+        routed = _routed(model, features, chosen, grid)
+        cam_maps = None if cams is None else _over_input(model, cams)[:, 0].cpu().numpy()
+        part_maps = None if routed is None else _over_input(model, routed).cpu().numpy()
+        for index, label in enumerate(chosen.tolist()):
+            yield Explanation(
+                label=classifier.classes[label],
+                probability=probabilities[index].item(),
+                grad_cam=None if cam_maps is None else cam_maps[index],
+                parts=None if part_maps is None else part_maps[index],
+            )
 
 
-def _grad_cam(model: Model, inputs: Tensor) -> tuple[Tensor, Tensor | None]:
-    """The logits, and maps [N, 1, rows, columns] on the trunk's features (Selvaraju et al. 2017)."""
-    outputs: list[Tensor] = []
+def _grad_cam(model: Model, features: Tensor) -> tuple[Tensor, Tensor | None, tuple[int, ...] | None]:
+    """Return the logits, maps [N, 1, rows, columns] on the trunk's features (Selvaraju et al. 2017), and its grid.
+
+    Where the features are still the images, the maps are those of the last module that gives a grid.
+    """
+    features = features.detach().requires_grad_()
     trunk = getattr(model, "trunk", None)
-    watched = [trunk] if isinstance(trunk, nn.Module) else [each for each in model.modules() if type(each) is nn.Conv2d]
-    with ExitStack() as held, torch.enable_grad(), use_backend("reference"):  # whose gradient needs no compiling
+    has_trunk = isinstance(trunk, nn.Module)
+    outputs = [features] if has_trunk and isinstance(model, TrunkAndHead) else []
+    watched = [trunk] if isinstance(trunk, nn.Module) else [layer for layer in model.modules() if type(layer) is nn.Conv2d]
+    with ExitStack() as stack, torch.enable_grad(), use_backend("reference"):  # whose gradient needs no compiling
         for module in watched:
-            held.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))
-        logits = model.logits(inputs := inputs.detach().requires_grad_())
-        grids = [each for each in outputs if each.ndim == 4 and each[0, 0].numel() > 1]
-        features = inputs if isinstance(model, LinearProbe) else grids[-1] if grids else None
-        if features is None:
-            return logits.detach(), None
-        [gradient] = torch.autograd.grad((logits.amax(1) - logits.mean(1)).sum(), features, materialize_grads=True)
-    if isinstance(model, LinearProbe):
-        features, gradient = (
-            each.mT.unflatten(2, model.trunk.grid)
-            for each in (model.centring.tokens(features), gradient[:, 1:] / model.centring.scale)
-        )
-    return logits.detach(), (gradient.mean((2, 3), keepdim=True) * features.detach()).sum(1, keepdim=True).relu()
+            stack.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))
+        logits = model.forward_head(features).logits
+        grids = [output for output in outputs if _is_grid(model, output)]
+        if not grids:
+            return logits.detach(), None, None
+        [gradient] = torch.autograd.grad((logits.amax(1) - logits.mean(1)).sum(), grids[-1], materialize_grads=True)
+    maps, slopes = grids[-1].detach(), gradient
+    if isinstance(model, LinearProbe):  # whose heads read tokens, centred and scaled
+        maps = model.centring.tokens(maps).mT.unflatten(2, model.trunk.grid)
+        slopes = (slopes[:, 1:] / model.centring.scale).mT.unflatten(2, model.trunk.grid)
+    cams = (slopes.mean((2, 3), keepdim=True) * maps).sum(1, keepdim=True).relu()
+    return logits.detach(), cams, tuple(maps.shape[2:]) if has_trunk else None
+
+
+def _is_grid(model: Model, output: Tensor) -> bool:
+    return isinstance(model, LinearProbe) or (output.ndim == 4 and output[0, 0].numel() > 1)
 
 
 @torch.no_grad()
-def _routed(model: Model, inputs: Tensor, chosen: Tensor) -> Tensor | None:
-    """[N, primary types, rows, columns]."""
-    if not (layers := routed_layers(model).values()):
+def _routed(model: Model, features: Tensor, chosen: Tensor, trunk_grid: tuple[int, ...] | None) -> Tensor | None:
+    """Return [N, primary types, rows, columns]: what was routed to the `chosen` classes more than to the others."""
+    children, assignments = _watch_routing(model, features)
+    if not children:
         return None
-    children: dict[nn.Module, Capsules | Tensor] = {}
-    assignments: dict[int, Tensor] = {}  # of each layer's last step, by its place among those that have run
-    order, grids = list[nn.Module](), list[torch.Size]()
-
-    def enter(layer: nn.Module, given: tuple[Any, ...]) -> None:
-        children[layer] = given[0]
-        order.append(layer)
-
-    with ExitStack() as held:
-        for layer in layers:
-            held.enter_context(layer.register_forward_pre_hook(enter))
-        if isinstance(trunk := getattr(model, "trunk", None), nn.Module):
-            held.enter_context(trunk.register_forward_hook(lambda _, __, output: grids.append(output.shape[2:])))
-        held.enter_context(observe_assignments(lambda each: assignments.update({id(order[-1]): each})))
-        model.capsules(inputs)
     *lower, top = children
-    is_one_chain = all(isinstance(each, RoutedCapsules) for each in lower) and len(assignments) == len(children)
-    if not is_one_chain or assignments[id(top)].shape[-1] < model.classes:
+    is_one_chain = all(isinstance(layer, RoutedCapsules) for layer in lower) and len(assignments) == len(children)
+    if not is_one_chain or assignments[top].shape[-1] < model.classes:
         return None
 
-    shares = assignments[id(top)].flatten(1, -2)
+    shares = assignments[top].flatten(1, -2)
     preference = (shares[torch.arange(len(chosen)), :, chosen] - shares.mean(-1)).relu()
     if preference.max() < _LEAST_PREFERENCE:
         return None
     relevance = preference * _activations(children[top]).flatten(1)
-    for each in reversed(lower):
-        relevance = _passed_down(each, children[each], assignments[id(each)], relevance)
-    grid = tuple(_activations(children[(*lower, top)[0]]).shape[1:-1])
+    for layer in reversed(lower):
+        relevance = _passed_down(layer, children[layer], assignments[layer], relevance)
+    grid = tuple(_activations(next(iter(children.values()))).shape[1:-1])
     if grid in ((), (1, 1)):
         # The layer sees its grid as one list, which lies as the trunk's or its primary layer's does.
         primary = getattr(model, "primary", None)
         is_vector = not isinstance(top, RoutedCapsules)
-        if not grids or is_vector != isinstance(primary, VectorPrimaryCapsules):
+        if trunk_grid is None or is_vector != isinstance(primary, VectorPrimaryCapsules):
             return None
-        grid = primary.grid(*grids[0]) if isinstance(primary, VectorPrimaryCapsules) else tuple(grids[0])
+        grid = primary.grid(*trunk_grid) if isinstance(primary, VectorPrimaryCapsules) else trunk_grid
     if relevance[0].numel() % np.prod(grid):
         return None
     parts = relevance.reshape(len(chosen), *grid, -1).movedim(3, 1)
@@ -136,6 +141,25 @@ def _routed(model: Model, inputs: Tensor, chosen: Tensor) -> Tensor | None:
         bell = parts.new_tensor([1, 2, 1])
         parts = F.conv2d(parts, bell.outer(bell).expand(parts.shape[1], 1, 3, 3), padding=1, groups=parts.shape[1])
     return parts
+
+
+def _watch_routing(model: Model, features: Tensor) -> tuple[dict[nn.Module, Capsules | Tensor], dict[nn.Module, Tensor]]:
+    """Return each routed layer's children, and the assignments of its last step, in the order in which they ran."""
+    children: dict[nn.Module, Capsules | Tensor] = {}
+    assignments: dict[nn.Module, Tensor] = {}
+    entered: list[nn.Module] = []
+
+    def enter(layer: nn.Module, inputs: tuple[Any, ...]) -> None:
+        children[layer] = inputs[0]
+        entered.append(layer)
+
+    if layers := routed_layers(model).values():
+        with ExitStack() as stack:
+            for layer in layers:
+                stack.enter_context(layer.register_forward_pre_hook(enter))
+            stack.enter_context(observe_assignments(lambda step: assignments.update({entered[-1]: step})))
+            model.forward_capsules(features)
+    return children, assignments
 
 
 def _activations(children: Capsules | Tensor) -> Tensor:
@@ -156,14 +180,16 @@ def _passed_down(layer: Any, children: Any, assignments: Tensor, relevance: Tens
 
 
 def _over_input(model: Model, maps: Tensor) -> Tensor:
-    """[N, kinds, rows, columns] at the input's size, with each cell at the middle of what it sees."""
+    """Return maps [N, kinds, rows, columns] at the input's size, with each cell at the middle of what it sees."""
+    options = model.options.to_dict()
+    knows_its_windows = "backbone" not in options and options.get("trunk") != "backbone"
     axes = []
     for side, cells in zip(model.input_shape[1:], maps.shape[2:], strict=True):
         size, first, step = side, 0.0, 1.0
         for window, stride in model.options.reductions():
             if size > cells:
                 size, first, step = (size - window) // stride + 1, first + step * (window - 1) / 2, step * stride
-        if size != cells or isinstance(model, LinearProbe) or model.options.given().get("trunk") == "backbone":
+        if size != cells or not knows_its_windows:
             first, step = (side / cells - 1) / 2, side / cells
         places = ((torch.arange(side) - first) / step).clamp(0, cells - 1)
         axes.append((1 - (places[:, None] - torch.arange(cells)).abs()).relu().to(maps))

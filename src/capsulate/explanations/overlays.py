@@ -75,7 +75,9 @@ def decoded(model: Any, images: Tensor) -> tuple[Tensor, Tensor]:
     """What the decoder draws from each image's longest capsule, [N, *shape], and from the first image's with each
     dimension nudged, [dimensions, nudges, *shape].
     """
-    poses = model.poses(images) if isinstance(model, VectorModel) else model.capsules(images).poses
+    poses = model.forward_head(model.forward_features(images)).extras.get("poses")
+    if poses is None:
+        poses = model.capsules(images).poses
     chosen, size = length(poses[:, : model.classes]).argmax(1), poses.shape[-1]
     nudged = poses[0] + (_NUDGES[:, None, None] * torch.eye(size)).flatten(0, 1)[:, None]
     swept = model.decoder(nudged, chosen[:1].expand(len(nudged))).unflatten(0, (len(_NUDGES), size))
@@ -128,9 +130,10 @@ def figure(classifier: Classifier, path: Path, explanation: Explanation, poses: 
 
 def save_figure(sheet: Image.Image, folder: Path, source: Path, written: set[Path]) -> Path:
     """Named after its image. It replaces only an explanation from an earlier command."""
-    path = next(each for each in _names(folder, source) if each not in written and _is_free(each))
-    (mark := PngInfo()).add_text("Software", _MARK)
-    sheet.save(content := io.BytesIO(), "png", pnginfo=mark)
+    path = next(name for name in _names(folder, source) if name not in written and _is_free(name))
+    mark, content = PngInfo(), io.BytesIO()
+    mark.add_text("Software", _MARK)
+    sheet.save(content, "png", pnginfo=mark)
     write_atomically(path, content.getvalue())
     written.add(path)
     return path

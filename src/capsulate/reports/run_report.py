@@ -12,23 +12,21 @@ import numpy as np
 import torch
 
 from capsulate import console
-from capsulate.data import Dataset, Split
-from capsulate.data.loading import load_listed
-from capsulate.data.readers.sources import require_in_place
+from capsulate.data import Dataset, Manifest, Split, SplitName, describe_leaks, load_listed, load_splits
 from capsulate.errors import CapsulateError
 from capsulate.evaluation import Evaluation, Predictions, tables
 from capsulate.evaluation.plots import plots
 from capsulate.explanations.diagnostics import inspect_routing, robustness, routed_layers
-from capsulate.explanations.maps import explain_held
+from capsulate.explanations.maps import explain_decoded
 from capsulate.explanations.overlays import decoded, has_decoder, heated, tiled
 from capsulate.inference import Classifier
-from capsulate.inference.classifier import read_classifier
 from capsulate.models.vector import VectorModel
 from capsulate.reports.charts import Line, address, assignment_chart, line_chart, picture
 from capsulate.reports.pages import REPORT_FILE, write_page
-from capsulate.training.plan import dataset_of
+from capsulate.training.plan import load_data
 from capsulate.training.predictions_file import read_predictions
-from capsulate.training.presets import recipe_text
+from capsulate.settings.files import recipe_text
+from capsulate.training.state import Epoch
 from capsulate.training.run import VALIDATION_FILE, Run, validation_text
 from capsulate.validation import require
 
@@ -49,26 +47,23 @@ class Shown(NamedTuple):
 
 
 def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None = None) -> Path:
-    """Without its model or its data, a run keeps its report or gets one without images. `dataset` saves loading."""
-    recipe, history, curves = run.recipe, run.history, {}
-    if accuracies := [(epoch.epoch, epoch.val_accuracy) for epoch in history if epoch.val_accuracy is not None]:
-        curves["Validation accuracy by epoch"] = line_chart([Line(accuracies)], "Epoch", "Validation accuracy")
-    if losses := [(epoch.epoch, epoch.train_loss) for epoch in history]:
-        curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
-    analysis, missing, leaks, stored = None, None, "", read_predictions(run.path)
-    scored = {name: stored[key] for key, name in (("test", "test"), ("val", "validation")) if key in stored}
+    """Write report.html. `dataset` saves loading the run's data, and `data` says where that is now.
+
+    Without its model or its data, a run keeps its earlier report, or gets one without images.
+    """
+    recipe, stored = run.recipe, read_predictions(run.path)
+    scored = {title: stored[split] for split, title in (("test", "test"), ("val", "validation")) if split in stored}
+    analysis, missing, leaks = None, None, ""
     try:
-        classifier = read_classifier(run)
-        if data is None:
-            require_in_place(recipe.data)
-        loaded = dataset or dataset_of(replace(recipe, data=data or recipe.data))
-        split, leaks = _shown_images(run, classifier, loaded), loaded.leaks()
-        name = "validation" if (run.path / VALIDATION_FILE).exists() else "training"
+        classifier = Classifier.open(run)
+        split, leaks = _shown_images(run, classifier, dataset, data)
+        title = "validation" if (run.path / VALIDATION_FILE).exists() else "training"
         with console.silenced():
-            if name not in scored or tuple(scored[name].names) != split.names:
-                outputs = classifier._outputs({classifier.preprocessing: (split := split.at_most(_SCORED))})
-                scored[name] = Predictions.of(split, classifier.classes, outputs.labels, outputs.probabilities)
-            analysis = _analyse(classifier, split, scored[name]) | {"split": name}
+            if title not in scored or tuple(scored[title].names) != split.names:
+                split = split.at_most(_SCORED)
+                decisions = classifier.decide({classifier.preprocessing: split})
+                scored[title] = Predictions.of(split, classifier.classes, decisions.labels, decisions.probabilities)
+            analysis = _analyse(classifier, split, scored[title]) | {"split": title}
     except CapsulateError as error:
         if dataset is None and (run.path / REPORT_FILE).exists():
             console.warn(f"The earlier report is kept. {error}")
@@ -83,43 +78,69 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         data=Path(recipe.data).name,
         settings=recipe_text(recipe),
         metrics=run.metrics if run.finished else None,
-        curves=curves,
-        figures=next((_figures(*each) for each in scored.items()), None),
+        curves=_curves(run.history),
+        figures=_figures(*next(iter(scored.items()))) if scored else None,
         analysis=analysis,
         missing=missing,
         leaks=leaks,
     )
 
 
-def _shown_images(run: Run, classifier: Classifier, dataset: Dataset) -> Split:
-    """The run's own validation images. Where the data has changed, a new draw would take some that it trained on."""
-    listed = file.read_bytes() if (file := run.path / VALIDATION_FILE).exists() else b""
-    same = (dataset.classes, dataset.preprocessing) == (classifier.classes, classifier.preprocessing)
-    if same and validation_text(dataset) == listed:
-        return dataset.val or dataset.train
-    names = [row[0] for row in csv.reader(io.StringIO(listed.decode("utf-8-sig", "replace"), newline="")) if row][1:]
+def _curves(history: list[Epoch]) -> dict[str, str]:
+    curves = {}
+    if accuracies := [(epoch.epoch, epoch.val_accuracy) for epoch in history if epoch.val_accuracy is not None]:
+        curves["Validation accuracy by epoch"] = line_chart([Line(accuracies)], "Epoch", "Validation accuracy")
+    if losses := [(epoch.epoch, epoch.train_loss) for epoch in history]:
+        curves["Training loss by epoch"] = line_chart([Line(losses)], "Epoch", "Training loss")
+    return curves
+
+
+def _shown_images(run: Run, classifier: Classifier, dataset: Dataset | None, data: str | None) -> tuple[Split, str]:
+    """Return the run's own validation images, or else its training images, and what there is to say of its leaks."""
+    if dataset is not None:
+        return dataset.val or dataset.train, dataset.leaks()
+    manifest = run.manifest(data)
+    if manifest.is_settled:
+        name: SplitName = "val" if "val" in manifest.parts() else "train"
+        return load_splits(manifest, [name])[name], describe_leaks(manifest)
+    return _split_again(run, classifier, manifest)
+
+
+def _split_again(run: Run, classifier: Classifier, manifest: Manifest) -> tuple[Split, str]:
+    """Do the same for a run that kept no manifest, and has only validation.csv to say which images it validated on.
+
+    Where the data has changed, a new draw would take some images that it trained on.
+    """
+    dataset = load_data(run.recipe, manifest)
+    file = run.path / VALIDATION_FILE
+    listed = file.read_bytes() if file.exists() else b""
+    drawn = validation_text(dataset.classes, dataset.val) if dataset.val else b""
+    if (dataset.classes, dataset.preprocessing, drawn) == (classifier.classes, classifier.preprocessing, listed):
+        return dataset.val or dataset.train, dataset.leaks()
+    rows = csv.reader(io.StringIO(listed.decode("utf-8-sig", "replace"), newline=""))
+    names = [row[0] for row in rows if row][1:]
     require(names, f"The classes or splits of {dataset.source} have changed since this run.")
-    return load_listed(replace(run.recipe, data=dataset.source), classifier.preprocessing, classifier.classes, names)
+    return load_listed(manifest, classifier.preprocessing, classifier.classes, names), ""
 
 
-def _figures(split: str, answers: Predictions) -> dict[str, Any]:
-    evaluation = Evaluation(answers)
-    drawn = plots(answers, evaluation.measurements, "svg", confusion=False)
+def _figures(split: str, predictions: Predictions) -> dict[str, Any]:
+    evaluation = Evaluation(predictions)
+    drawn = plots(predictions, evaluation.measurements, "svg", confusion=False)
     return {
         "split": split,
         "evaluation": evaluation,
-        "caption": tables.caption(answers),
-        "overall": tables.overall_rows(answers, evaluation.measurements)[1:],
-        "classes": tables.class_rows(answers, evaluation.measurements),
+        "caption": tables.caption(predictions),
+        "overall": tables.overall_rows(predictions, evaluation.measurements)[1:],
+        "classes": tables.class_rows(predictions, evaluation.measurements),
         "has_matrix": 0 < len(evaluation.confusion) <= _MOST_CLASSES_IN_A_MATRIX,
         "plots": {_PLOTS[name]: address("image/svg+xml", content) for name, _, content in drawn},
     }
 
 
-def _analyse(classifier: Classifier, split: Split, answers: Predictions) -> dict[str, Any]:
+def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> dict[str, Any]:
     model = classifier.model
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
-    layers, right = routing.layers if routing else (), np.flatnonzero(answers.correct)
+    layers, right = routing.layers if routing else (), np.flatnonzero(predictions.correct)
     drawings = None
     if has_decoder(model):
         images = classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)
@@ -127,12 +148,12 @@ def _analyse(classifier: Classifier, split: Split, answers: Predictions) -> dict
         both = torch.stack([images, drawn.expand_as(images)])
         drawings = {"reconstructions": picture(tiled(both)), "dimensions": picture(tiled(swept))}
     return {
-        "mistakes": list(_mistakes(classifier, split, answers)),
-        "right": list(_shown(classifier, split, answers, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])),
+        "mistakes": list(_mistakes(classifier, split, predictions)),
+        "right": list(_shown(classifier, split, predictions, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])),
         "routing": routing,
-        "assignments": {each.name: assignment_chart(each.assignments) for each in layers if each.assignments},
+        "assignments": {layer.name: assignment_chart(layer.assignments) for layer in layers if layer.assignments},
         # Each of its 15 changes would be a pass through a backbone.
-        "viewpoint": None if "backbone" in model.options.given() else _viewpoint(classifier, split),
+        "viewpoint": None if "backbone" in model.options.to_dict() else _viewpoint(classifier, split),
         "drawings": drawings,
     }
 
@@ -149,21 +170,21 @@ def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
     return {"images": changes.images, "charts": charts}
 
 
-def _mistakes(classifier: Classifier, split: Split, answers: Predictions) -> Iterator[Shown]:
-    """The surest first."""
-    wrong = np.flatnonzero(~answers.correct)
-    sureness = np.where(answers.y_true, 0, answers.probabilities)[wrong].max(1, initial=0)
-    return _shown(classifier, split, answers, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
+def _mistakes(classifier: Classifier, split: Split, predictions: Predictions) -> Iterator[Shown]:
+    """Yield the mistakes, the surest first."""
+    wrong = np.flatnonzero(~predictions.correct)
+    sureness = np.where(predictions.y_true, 0, predictions.probabilities)[wrong].max(1, initial=0)
+    return _shown(classifier, split, predictions, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
 
 
-def _shown(classifier: Classifier, split: Split, answers: Predictions, indices: Any) -> Iterator[Shown]:
-    held = split[torch.from_numpy(indices)]
-    for index, image, explanation in zip(indices, held, explain_held(classifier, held), strict=True):
+def _shown(classifier: Classifier, split: Split, predictions: Predictions, indices: Any) -> Iterator[Shown]:
+    pixels = split[torch.from_numpy(indices)]
+    for index, image, explanation in zip(indices, pixels, explain_decoded(classifier, pixels), strict=True):
         plain, strengths = tiled(classifier.preprocessing.to_input(image)[None, None]), explanation.map
         overlay = None if strengths is None else picture(heated(plain, strengths))
         labels = [
-            " + ".join(compress(answers.classes, each[index])) or "no label"
-            for each in (answers.y_true, answers.y_pred)
+            " + ".join(compress(predictions.classes, rows[index])) or "no label"
+            for rows in (predictions.y_true, predictions.y_pred)
         ]
         is_routed = explanation.parts is not None
         yield Shown(

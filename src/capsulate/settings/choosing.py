@@ -3,14 +3,15 @@
 from dataclasses import dataclass, replace
 
 from capsulate import console
-from capsulate.data import Manifest, choose_preprocessing, survey
+from capsulate.data import Manifest, Notice, announce, survey
 from capsulate.models import hub
 from capsulate.models.backbone import describe, suitable_side
+from capsulate.options.parsing import Settings
 from capsulate.options.recipe import Recipe
 from capsulate.settings.merging import merge
 from capsulate.settings.presets import Preset, choose_preset
 from capsulate.settings.request import Request
-from capsulate.settings.resolving import options_of, with_fitted_trunk, with_size
+from capsulate.settings.resolving import options_of, with_backbone_input, with_fitted_trunk, with_size
 
 
 @dataclass(frozen=True)
@@ -18,39 +19,31 @@ class Choice:
     recipe: Recipe
     """Only what depends on the decoded images is still open: their colour, the epochs and the batch size."""
     preset: Preset
-    notes: tuple[str, ...] = ()
+    notices: tuple[Notice, ...] = ()
 
     def announce(self) -> None:
-        for line in str(self.preset), *self.notes:
-            console.notify(line)
+        console.notify(str(self.preset))
+        announce(self.notices)
 
 
 def choose_recipe(request: Request, manifest: Manifest) -> Choice:
     """Return the recipe for this request on this data. It prints nothing, and fetches no weights."""
-    facts = survey(manifest, request.data_options())
+    facts = survey(manifest, request.before_the_data())
     preset = choose_preset(facts, request.asked)
     recipe = merge(*_layers(preset, request), {"data": manifest.source})
     options_of(recipe)  # which refuses a mistake before the hub is asked anything
 
-    notes = []
     if recipe.backbone and not recipe.architecture.get("backbone_description"):
-        backbone = hub.locate(recipe.backbone)
-        description = describe(backbone)
-        side = suitable_side(description, facts.side)
-        architecture = recipe.architecture | {"backbone": backbone}
-        recipe = replace(recipe, size=recipe.size or (side, side), architecture=architecture)
+        recipe = with_backbone_input(recipe, facts.side)
+    notices: list[Notice] = []
     if not recipe.size:
-        natural = choose_preprocessing(manifest, recipe, 1, preset.side)
-        recipe = with_size(recipe, manifest, preset.side)
-        if recipe.size and recipe.size != (natural.height, natural.width):
-            before, after = f"{natural.height}×{natural.width}", "×".join(map(str, recipe.size))
-            notes.append(f"The network cannot read {before}, so the images are enlarged to {after}.")
+        recipe, notices = with_size(recipe, manifest, preset.side)
     if preset.fits_strides:
         recipe = with_fitted_trunk(recipe)
-    return Choice(recipe, preset, tuple(notes))
+    return Choice(recipe, preset, tuple(notices))
 
 
-def _layers(preset: Preset, request: Request) -> list[dict[str, object]]:
+def _layers(preset: Preset, request: Request) -> list[Settings]:
     """Return the preset's layers and the request's. A backbone that nobody named counts as the preset's."""
     if request.asked.get("backbone", "auto") != "auto":
         return [*preset.layers, *request.layers]

@@ -30,8 +30,8 @@ class Request:
         """The winning value of each option that any layer sets."""
         return {name: value for layer in self.layers for name, value in layer.items()}
 
-    def data_options(self) -> DataOptions:
-        """Return how the data is to be read, which has to be known before a preset can be chosen for it.
+    def before_the_data(self) -> Recipe:
+        """Return what is known before there is a preset: where the data is, how to read it, and the machine.
 
         This also refuses a value that is out of its limits, before anything is read or downloaded.
         """

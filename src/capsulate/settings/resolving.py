@@ -6,8 +6,10 @@ Each value follows from the others, whether those were typed or resolved, so typ
 import math
 from dataclasses import replace
 
-from capsulate.data import Manifest, choose_preprocessing
-from capsulate.models import model_options
+from capsulate.data import Manifest, Notice
+from capsulate.data.sizing import explain_preprocessing
+from capsulate.models import hub, model_options
+from capsulate.models.backbone import describe, suitable_side
 from capsulate.options.architecture import Options
 from capsulate.options.matrix import TrunkOptions
 from capsulate.options.recipe import MOST_EPOCHS, Recipe
@@ -22,10 +24,17 @@ def options_of(recipe: Recipe) -> Options:
     return model_options(recipe.model, recipe.architecture)
 
 
-def with_size(recipe: Recipe, manifest: Manifest, side: int) -> Recipe:
-    """Resolve the input's size: the images' own if they are small, and else their shape at an area of `side` squared."""
-    preprocessing = choose_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
-    return replace(recipe, size=(preprocessing.height, preprocessing.width))
+def with_backbone_input(recipe: Recipe, image_side: float) -> Recipe:
+    """Resolve where the pretrained backbone is, and the size of the input that suits it for images of this side."""
+    backbone = hub.locate(recipe.backbone)
+    side = suitable_side(describe(backbone), image_side)
+    return replace(recipe, size=recipe.size or (side, side), architecture=recipe.architecture | {"backbone": backbone})
+
+
+def with_size(recipe: Recipe, manifest: Manifest, side: int) -> tuple[Recipe, list[Notice]]:
+    """Resolve the input's size: the images' own if they are small, or else their shape at the area of `side` squared."""
+    preprocessing, notices = explain_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
+    return replace(recipe, size=(preprocessing.height, preprocessing.width)), notices
 
 
 def with_fitted_trunk(recipe: Recipe) -> Recipe:

@@ -1,15 +1,16 @@
 """From a sweep's schedules, variants and seeds to the recipe of each run."""
 
 import itertools
-from collections.abc import Iterable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 from capsulate.nn.routing import routing_for
+from capsulate.options.parsing import parse_settings
+from capsulate.options.recipe import Recipe
+from capsulate.settings.merging import merge
+from capsulate.settings.resolving import options_of
 from capsulate.sweeps.configuration import CONTROLS, configuration_name
-from capsulate.training.parsing import read_settings
-from capsulate.training.presets import compose
-from capsulate.training.recipe import Recipe
 from capsulate.validation import require
 
 MOST_RUNS = 5_000
@@ -17,52 +18,81 @@ MOST_RUNS = 5_000
 Schedule = str | int | Sequence[int]
 
 
-def configurations(
-    base: Recipe, schedules: Iterable[Schedule], up_to: int | None, variants: Iterable[str], controls: bool
-) -> dict[str, Recipe]:
-    """By name, each checked and each once."""
-    require(base.model not in CONTROLS, f"The {base.model} model has no routing to sweep. It joins as a control.")
-    require(not (controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls.")
-    schedules, own = list[Any](schedules), getattr(base.options(), "iterations", ())
-    require(own or up_to is None, f"The {base.model} model has no iterations. Leave out --max-iterations.")
-    if up_to is not None:
-        require(up_to >= 1, f"max_iterations must be at least 1, not {up_to}.")
-        require(up_to ** len(own) <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
-        schedules += itertools.product(range(1, up_to + 1), repeat=len(own))
+@dataclass(frozen=True)
+class Grid:
+    """What varies between the runs of a sweep. Nothing here has a say in the settings that they share."""
 
-    def changed(**changes: Any) -> Recipe:
-        return compose(base.given(), read_settings(changes)).described(base.architecture.get("backbone_description"))
+    schedules: Sequence[Schedule]
+    max_iterations: int | None
+    variants: Sequence[str]
+    seeds: int | None
+    controls: bool
 
-    schedules = schedules or [own or None]
-    first: Any = changed(iterations=schedules[0]).options()
-    ones = (1,) * len(first.iterations) if own else None
-    schedules += [ones] * controls
-    recipes = []
-    for variant in list(variants) or [base.variant]:
-        iterates = not variant or routing_for(variant).takes_iterations
-        for schedule in schedules if iterates else [ones]:
-            recipes.append(changed(variant=variant, iterations=schedule))
-    if controls and base.backbone:
-        recipes += [changed(model="linear-probe"), changed(model="attention-pooling", types=first.types)]
-    elif controls:
-        recipes.append(changed(model="cnn"))
-    return {
-        configuration_name(getattr(each.options(), "variant", None), each.iterations, each.model): each
-        for each in recipes
-    }
+    def configurations(self, base: Recipe) -> dict[str, Recipe]:
+        """Return the recipes to compare by name, each checked and each once."""
+        require(base.model not in CONTROLS, f"The {base.model} model has no routing to sweep. It joins as a control.")
+        require(not (self.controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls.")
+        schedules = self._schedules(base)
+        # The controls are matched to the schedule with the most layers.
+        deepest = max((_values(_changed(base, iterations=schedule)) for schedule in schedules), key=_layer_count)
+        unrouted = (1,) * _layer_count(deepest) or None
+        if self.controls:
+            schedules.append(unrouted)
+        recipes = []
+        for variant in self.variants or [base.variant]:
+            iterates = not variant or routing_for(variant).takes_iterations
+            for schedule in schedules if iterates else [unrouted]:
+                recipes.append(_changed(base, variant=variant, iterations=schedule))
+        if self.controls and base.backbone:
+            # The probe trains for as long as the heads, though alone it would stop after one epoch.
+            recipes.append(replace(_changed(base, model="linear-probe"), epochs=base.epochs))
+            recipes.append(_changed(base, model="attention-pooling", types=deepest["types"]))
+        elif self.controls:
+            recipes.append(_changed(base, model="cnn"))
+        return {
+            configuration_name(_values(recipe).get("variant"), recipe.iterations, recipe.model): recipe
+            for recipe in recipes
+        }
+
+    def runs(self, configurations: dict[str, Recipe]) -> dict[str, tuple[str, Recipe]]:
+        """Return each run's configuration and recipe, by the name of its folder.
+
+        A whole seed comes first, so that a sweep which is cut short still compares everything.
+        """
+        fold_count = next(iter(configurations.values())).folds
+        folds = list(range(1, fold_count + 1)) if fold_count else [None]
+        seeds = self.seeds if self.seeds is not None else 1 if fold_count else 3
+        require(seeds >= 1, f"seeds must be at least 1, not {seeds}.")
+        count = seeds * len(folds) * len(configurations)
+        require(count <= MOST_RUNS, f"A sweep holds at most {MOST_RUNS:,} runs. Use fewer --seeds.")
+        runs = {}
+        for offset, fold, (name, recipe) in itertools.product(range(seeds), folds, configurations.items()):
+            seed = recipe.seed + offset
+            folder = f"{name}-seed{seed}-fold{fold}" if fold else f"{name}-seed{seed}"
+            runs[folder] = name, replace(recipe, seed=seed, fold=fold)
+        return runs
+
+    def _schedules(self, base: Recipe) -> list[Schedule | None]:
+        """Return the schedules that were asked for, or else the model's own, which is None if it has no iterations."""
+        own = _values(base).get("iterations", ())
+        schedules: list[Schedule | None] = list(self.schedules)
+        if self.max_iterations is not None:
+            most = self.max_iterations
+            require(own, f"The {base.model} model has no iterations. Leave out --max-iterations.")
+            require(most >= 1, f"max_iterations must be at least 1, not {most}.")
+            require(most ** len(own) <= MOST_RUNS, f"That makes over {MOST_RUNS:,} schedules. Lower --max-iterations.")
+            schedules += itertools.product(range(1, most + 1), repeat=len(own))
+        return schedules or [own or None]
 
 
-def runs_of(named: dict[str, Recipe], seeds: int) -> dict[str, Recipe]:
-    """By folder name. A whole seed comes first, so that a sweep which is cut short still compares everything."""
-    require(seeds >= 1, f"seeds must be at least 1, not {seeds}.")
-    folds = range(1, count + 1) if (count := next(iter(named.values())).folds) else [0]
-    too_many = f"A sweep holds at most {MOST_RUNS:,} runs. Use fewer --seeds."
-    require(seeds * len(folds) * len(named) <= MOST_RUNS, too_many)
-    return {
-        f"{name}-seed{recipe.seed + offset}{f'-fold{fold}' if fold else ''}": replace(
-            recipe, seed=recipe.seed + offset, fold=fold or None
-        )
-        for offset in range(seeds)
-        for fold in folds
-        for name, recipe in named.items()
-    }
+def _changed(base: Recipe, **changes: Any) -> Recipe:
+    recipe = merge(base.to_dict(), parse_settings(changes))
+    return recipe.with_backbone_description(base.architecture.get("backbone_description"))
+
+
+def _values(recipe: Recipe) -> dict[str, Any]:
+    return options_of(recipe).to_dict()
+
+
+def _layer_count(values: dict[str, Any]) -> int:
+    return len(values.get("iterations", ()))

@@ -14,35 +14,41 @@ from pathlib import Path
 import torch
 
 from capsulate import console
-from capsulate.data import Dataset
+from capsulate.data import Dataset, Manifest, read_manifest
 from capsulate.errors import CapsulateError
 from capsulate.training import launch
 from capsulate.training.devices import choose_device
 from capsulate.training.distributed import Distributed
-from capsulate.training.plan import dataset_of, make_plan, start_of
+from capsulate.training.plan import load_data, make_plan, start_of
 from capsulate.options.recipe import Recipe
-from capsulate.training.run import RECIPE_FILE, Run
+from capsulate.settings.files import RECIPE_FILE
+from capsulate.training.run import Run
 
 
 class Worker:
     """Trains one run after another. They differ in their data only by seed and fold, so it keeps the last one's."""
 
     def __init__(self) -> None:
+        self.manifest: Manifest | None = None  # of the sweep
         self.datasets: dict[tuple[int, int | None], Dataset] = {}
 
     def finish(self, folder: Path, recipe: Recipe) -> Run:
-        if (key := (recipe.seed, recipe.fold)) not in self.datasets:
+        sweep = folder.parent
+        dataset = self._dataset(sweep, recipe)
+        if (folder / RECIPE_FILE).exists():
+            launch.resume(folder, Distributed(), device=recipe.device, dataset=dataset, shared=sweep)
+        else:
+            launch.start(make_plan(recipe, dataset, start_of(recipe)), folder, Distributed(), shared=sweep)
+        return Run(folder)
+
+    def _dataset(self, sweep: Path, recipe: Recipe) -> Dataset:
+        key = recipe.seed, recipe.fold
+        if key not in self.datasets:
             self.datasets.clear()
             with console.silenced():
-                self.datasets[key] = dataset_of(recipe)
-        dataset = self.datasets[key]
-        if (folder / RECIPE_FILE).exists():
-            launch.resume(folder, Distributed(), device=recipe.device, dataset=dataset, shared=folder.parent)
-        else:
-            launch.start(
-                make_plan(recipe, start_of(recipe), dataset=dataset), folder, Distributed(), shared=folder.parent
-            )
-        return Run(folder)
+                self.manifest = self.manifest or read_manifest(sweep)
+                self.datasets[key] = load_data(recipe, self.manifest)
+        return self.datasets[key]
 
 
 _worker = Worker()
@@ -65,7 +71,8 @@ def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
         try:
             while waiting or running:
                 while waiting and free_slots:
-                    (folder, recipe), slot = waiting.pop(0), free_slots.pop(0)
+                    folder, recipe = waiting.pop(0)
+                    slot = free_slots.pop(0)
                     running[pool.submit(_finish, folder, _placed(recipe, slot))] = slot
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     free_slots.append(running.pop(future))

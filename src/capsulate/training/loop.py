@@ -20,7 +20,7 @@ from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.predictions_file import write_predictions
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
-from capsulate.training.scoring import IMAGES_TO_FIT_ON, metrics_of, predictions_on, warn_of_collapse, with_familiarity
+from capsulate.training.scoring import IMAGES_TO_FIT_ON, metrics_of, predictions_on, untrained_classes, warn_of_collapse, with_familiarity
 from capsulate.training.state import Epoch, State
 from capsulate.training.trainer import Trainer
 
@@ -208,6 +208,7 @@ class Loop:
             **dict.fromkeys(["val_accuracy", "val_balanced_accuracy", "test_accuracy", "test_balanced_accuracy"]),
             **(self._score_chosen_epoch() if self.state.best else {}),
             "duplicates": {name: len(self.dataset.duplicates.leaked(name)) for name in ("val", "test")},
+            "untrained_classes": untrained_classes(self.dataset),
             "parameters": trainer.model.parameter_count(),
             "epochs": len(progress.history),
             "chosen_epoch": progress.chosen_epoch or None,

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from capsulate import console
-from capsulate.data import Dataset, Split
+from capsulate.data import Dataset, Split, rows_of
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.evaluation.statistics import measure
 from capsulate.models import ModelOutput
@@ -47,6 +47,12 @@ def metrics_of(split: str, predictions: Predictions, dataset: Dataset, task: Tas
     if unseen.any() and not unseen.all():
         metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen].mean())
     return {f"{split}_{key}": value for key, value in metrics.items()}
+
+
+def untrained_classes(dataset: Dataset) -> list[str]:
+    """Return the classes without a training image. Only a fold can have any."""
+    is_trained = rows_of(dataset.train.labels.numpy(), len(dataset.classes)).any(0)
+    return [name for name, trained in zip(dataset.classes, is_trained, strict=True) if not trained]
 
 
 def warn_of_collapse(predictions: Predictions) -> None:

@@ -1,0 +1,52 @@
+"""How long a run will take, from a few timed steps."""
+
+import math
+import time
+from typing import ClassVar
+
+import torch
+from torch import Tensor
+
+from capsulate.training.devices import backend_of, choose_device, training_on
+from capsulate.training.distributed import Distributed
+from capsulate.training.loaders import ImageLoader
+from capsulate.training.plan import Plan
+from capsulate.training.state import Progress
+from capsulate.training.trainer import FROZEN_SHARE, Trainer
+
+_TIMED_STEPS = 3
+_SCORING_OVER_TRAINING = 1 / 3  # the cost of an image
+
+
+class _OneImageLoader(ImageLoader):
+    """The features of one image, over and over, to time a head without its frozen trunk."""
+
+    gives_features: ClassVar[bool] = True
+
+    def __init__(self, plan: Plan, device: torch.device) -> None:
+        super().__init__(plan, device, Distributed())
+        image = plan.dataset.preprocessing.to_input(plan.dataset.train[:1])
+        with torch.no_grad():
+            self.features = plan.model.forward_features(image.to(device))
+
+    def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
+        return self.features.expand(len(indices), *self.features.shape[1:])
+
+
+def seconds_of(plan: Plan) -> float:
+    """Return the seconds of a whole run. A frozen trunk's one pass over the images is not counted."""
+    recipe, dataset = plan.recipe, plan.dataset
+    assert dataset.val
+    with backend_of(recipe), training_on(choose_device(recipe)):
+        trainer, beginning = Trainer(plan, Distributed()), Progress("", 1)
+        trainer.begin_epoch(beginning)
+        if trainer.is_trunk_frozen(beginning) and not recipe.finetune:
+            trainer.loader = _OneImageLoader(plan, trainer.device)
+        batch, step_seconds = trainer.batches(0)[0], math.inf
+        for step in range(_TIMED_STEPS):
+            started = time.monotonic()
+            trainer.train_step(batch, step, 0.0).item()
+            step_seconds = min(step_seconds, time.monotonic() - started)
+    slow_steps = trainer.steps * (1 - FROZEN_SHARE if recipe.finetune else 1)
+    training = min(step_seconds * slow_steps, 60 * (recipe.minutes or math.inf))
+    return training * (1 + _SCORING_OVER_TRAINING * len(dataset.val) / len(dataset.train))
