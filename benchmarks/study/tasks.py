@@ -20,7 +20,7 @@ from capsulate.training.plan import choose_recipe, dataset_of
 from capsulate.training.run import Run
 
 Stage = Literal["val", "test"]
-Figures = dict[str, float]
+Metrics = dict[str, float]
 
 _MNIST_TEST_DIGITS = 10_000
 _KNOWN_CLASSES, _KINDS = 6, ("near", "far")
@@ -38,12 +38,12 @@ class Task:
     def splits(self, data: Dataset) -> Dataset:
         return data
 
-    def figures(self, run: Run, data: Dataset, stage: Stage) -> Figures:
-        """The first is the one to tune by."""
+    def metrics(self, run: Run, data: Dataset, stage: Stage) -> Metrics:
+        """Score a finished run. The first metric is the one to tune by."""
         return {self.metric: run.evaluation().metrics[self.metric].value}
 
-    def columns(self, validated: Figures) -> dict[str, str]:
-        """The figure to show under each heading, given those of validation."""
+    def columns(self, validated: Metrics) -> dict[str, str]:
+        """Return the metric to show under each heading, given the metrics of validation."""
         return {self.metric: self.metric}
 
 
@@ -79,7 +79,7 @@ class NewViews(Task):
         is_frontal = (polar > 0) & (torch.minimum(azimuth, 360 - azimuth) <= 63)
         is_familiar = is_frontal if self.angle == "azimuth" else polar == 90
         chosen = is_known & is_familiar, is_known & ~is_familiar, ~is_known & ~is_familiar
-        train, val, test = (_where(views, each) for each in chosen)
+        train, val, test = (_where(views, mask) for mask in chosen)
         return replace(data, train=train, val=val, test=test)
 
 
@@ -94,7 +94,7 @@ class Unfamiliar(Task):
         return replace(data, classes=data.classes[:_KNOWN_CLASSES], **known)
 
     @torch.no_grad()
-    def figures(self, run: Run, data: Dataset, stage: Stage) -> Figures:
+    def metrics(self, run: Run, data: Dataset, stage: Stage) -> Metrics:
         classifier, reference = read_classifier(run.path), data.train.at_most(_REFERENCE_IMAGES)
         own, foreign = (_named(name).splits[stage] for name in (self.settings["data"], self.foreign))
         inputs = {"known": data.splits[stage], "near": _where(own, own.labels >= _KNOWN_CLASSES), "far": foreign}
@@ -104,12 +104,13 @@ class Unfamiliar(Task):
             return infer(model, split, classifier.preprocessing, program)
 
         def trunk_means(split: Split) -> Tensor:
-            batches = (model.prepare(classifier.preprocessing.to_input(each)) for each in split.batches(100))
-            return torch.cat([model.trunk(each).mean((2, 3)) for each in batches])
+            batches = (model.prepare(classifier.preprocessing.to_input(batch)) for batch in split.batches(100))
+            return torch.cat([model.trunk(batch).mean((2, 3)) for batch in batches])
 
         features, of_trunk, scores = evidence(reference).features, trunk_means(reference), {}
         for kind, split in inputs.items():
-            seen = evidence(split := split.at_most(_FOREIGN_IMAGES))
+            split = split.at_most(_FOREIGN_IMAGES)
+            seen = evidence(split)
             in_trunk = _closeness(trunk_means(split), of_trunk, reference.labels)
             probabilities = (seen.logits / classifier.temperature).softmax(1)
             scores[kind] = {
@@ -119,15 +120,15 @@ class Unfamiliar(Task):
                 **dict(_closeness(seen.features, features, reference.labels)),
                 **{f"trunk {name}": score for name, score in in_trunk},
             }
-        figures = {
+        metrics = {
             f"{kind}/{name}": _auroc(known, scores[kind][name])
             for kind in _KINDS
             for name, known in scores["known"].items()
         }
-        near, far = (figures[self.columns(figures)[kind]] for kind in _KINDS)
-        return {"mean_of_best": (near + far) / 2, **super().figures(run, data, stage), **figures}
+        near, far = (metrics[self.columns(metrics)[kind]] for kind in _KINDS)
+        return {"mean_of_best": (near + far) / 2, **super().metrics(run, data, stage), **metrics}
 
-    def columns(self, validated: Figures) -> dict[str, str]:
+    def columns(self, validated: Metrics) -> dict[str, str]:
         best = {kind: max((key for key in validated if key.startswith(kind)), key=validated.get) for kind in _KINDS}
         return best | {f"far, by {score}": f"far/{score}" for score in ("probability", "familiarity")}
 
@@ -139,7 +140,7 @@ def _closeness(features: Tensor, known: Tensor, labels: Tensor) -> Iterator[tupl
     covariance += 1e-4 * covariance.diagonal().mean() * torch.eye(len(covariance))
     whitening = torch.linalg.cholesky(covariance).inverse().T.float()
     yield "mahalanobis", -torch.cdist(features @ whitening, means @ whitening).amin(1)
-    directions = (torch.nn.functional.normalize(each) for each in (features, known))
+    directions = (torch.nn.functional.normalize(vectors) for vectors in (features, known))
     yield "neighbours", -torch.cdist(*directions).kthvalue(_NEIGHBOUR).values
 
 
@@ -158,7 +159,7 @@ def _named(name: str) -> Dataset:
 
 @cache
 def data_of(task: Task) -> Dataset:
-    """One split for all seeds."""
+    """Return the task's data, with one split for all seeds."""
     recipe, _ = choose_recipe(None, task.settings, by_data=False)
     return task.splits(dataset_of(recipe))
 

@@ -6,7 +6,7 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import designs  # noqa: F401
-from tasks import Figures, Stage, Task, data_of
+from tasks import Metrics, Stage, Task, data_of
 
 from capsulate import console
 from capsulate.training import launch
@@ -14,7 +14,7 @@ from capsulate.training.distributed import Distributed
 from capsulate.training.plan import choose_recipe, make_plan
 
 
-def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Figures:
+def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Metrics:
     """The last epoch is scored, on this stage's images alone."""
     settings = task.settings | changes | {"keep": "last"}
     with console.silenced(), TemporaryDirectory() as scratch:
@@ -23,4 +23,4 @@ def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Figures:
         given = replace(data, val=data.train.at_most(128), test=data.splits[stage])
         run = launch.start(make_plan(recipe, dataset=given), Path(scratch, "run"), Distributed())
         costs = {"parameters": run.metrics["parameters"], "seconds": run.metrics["train_seconds"]}
-        return task.figures(run, data, stage) | costs
+        return task.metrics(run, data, stage) | costs

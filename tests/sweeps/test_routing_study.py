@@ -52,14 +52,14 @@ tasks.TASKS["toy"] = WrongTestLabels(dict(data="sample", limit=640, epochs=3, mo
 folder = Path({str(tmp_path)!r})
 entries = [record.Entry("cnn", dict(), stage, 1) for stage in ("val", "test")]
 
-def figures():
+def metrics():
     (stored := record.Record(folder, "toy")).complete(entries)
-    return list(map(stored.figures, entries))
+    return list(map(stored.metrics, entries))
 
-first = figures()
+first = metrics()
 assert first[0]["accuracy"] > 0.4 > 0.15 > first[1]["accuracy"], first
 record.trial = None
-assert figures() == first
+assert metrics() == first
 """)
 
 
