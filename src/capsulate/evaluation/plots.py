@@ -68,7 +68,10 @@ def _confusion(predictions: Predictions) -> Figure:
     if classes <= _MOST_NAMED:
         names = [_shortened(name) for name in predictions.classes]
         size = min(8, 170 / classes)
-        axes.set_xticks(range(classes), names, rotation=45, ha="right", rotation_mode="anchor", size=size)
+        angle = 45 if classes <= _MOST_WITH_COUNTS else 90  # Many slanted names would overlap.
+        axes.set_xticks(
+            range(classes), names, rotation=angle, ha="right", va="center_baseline", rotation_mode="anchor", size=size
+        )
         axes.set_yticks(range(classes), names, size=size)
     if classes <= _MOST_WITH_COUNTS:
         for (row, column), count in np.ndenumerate(counts):
@@ -127,7 +130,7 @@ def _reliability(predictions: Predictions, measurements: Measurements) -> Figure
     axes.plot(mean_stated, share_right, color=palette.BLUE, linewidth=0.6)
     axes.scatter(mean_stated, share_right, areas, palette.BLUE, edgecolors="white", zorder=3)
     error = format_value(measurements.overall["calibration_error"].value)
-    axes.text(0.02, 1, f"Calibration error {error}\nA dot's area grows with its images", va="top", size=7)
+    axes.set_title(f"Calibration error {error}. Larger dots hold more images.", size=7)
     axes.set(xlabel="Stated probability", ylabel="Share that is right", xlim=(-0.02, 1.04), ylim=(-0.02, 1.04))
     return figure
 
