@@ -1,8 +1,7 @@
 """Who takes part, and the settings among which validation chooses for each."""
 
-from tasks import NewViews, Task, Unfamiliar, data_of
-
 from capsulate.training.presets import Settings
+from tasks import NewViews, Task, Unfamiliar, data_of
 
 DEFAULT, NO_ROUTING, REDESIGNED = "normalized", "normalized, no routing", "normalized, redesigned"
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
+from capsulate.training.presets import read_recipe
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
@@ -12,7 +13,6 @@ import capsulate
 from capsulate import nn
 from capsulate.models.base import Shape
 from capsulate.models.matrix import MatrixCapsuleNetwork, MatrixOptions
-from capsulate.training.presets import read_recipe
 
 _USUAL = nn.EMRouting()
 _PACE = 4  # or a short run could hardly move the sharpness

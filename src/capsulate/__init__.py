@@ -8,6 +8,7 @@ from capsulate.errors import CapsulateError
 if TYPE_CHECKING:
     from capsulate import nn as nn
     from capsulate.api import resume as resume, sweep as sweep, train as train
+    from capsulate.evaluation import Evaluation as Evaluation
     from capsulate.explanations.diagnostics import inspect_routing as inspect_routing, robustness as robustness
     from capsulate.explanations.maps import explain as explain
     from capsulate.inference import Classifier as Classifier, Ensemble as Ensemble
@@ -18,9 +19,8 @@ if TYPE_CHECKING:
         create_model as create_model,
         register_model as register_model,
     )
-    from capsulate.options.architecture import Options as Options
-    from capsulate.evaluation import Evaluation as Evaluation
     from capsulate.ops import use_backend as use_backend
+    from capsulate.options.architecture import Options as Options
     from capsulate.options.declaration import option as option
     from capsulate.sweeps.sweep import Sweep as Sweep
     from capsulate.training.run import Run as Run

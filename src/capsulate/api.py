@@ -100,7 +100,9 @@ def resume(
     require(not (folder / SWEEP_FILE).exists(), f"{folder} is a sweep. Its own sweep command goes on with it.")
     _, trunk = with_backbone_argument({}, backbone)
     with joined() as distributed:
-        dataset = launch.resume(folder, distributed, device=device, data=data, trunk=trunk, callbacks=checked(callbacks))
+        dataset = launch.resume(
+            folder, distributed, device=device, data=data, trunk=trunk, callbacks=checked(callbacks)
+        )
         if dataset is None:
             console.notify(f"{folder} has already finished.")
         if distributed.is_main:

@@ -58,7 +58,9 @@ def read_json(path: Path, newest: int, shape: Mapping[str, Any] = {}) -> dict[st
         raise newer_format(path, content["format"], newest)
     for key, kind in shape.items():
         if key not in content or not isinstance(content[key], kind):
-            raise CapsulateError(f"{path} is damaged: its {key} is missing or of the wrong kind. Restore it from a copy.")
+            raise CapsulateError(
+                f"{path} is damaged: its {key} is missing or of the wrong kind. Restore it from a copy."
+            )
     return content
 
 

@@ -18,8 +18,8 @@ import capsulate
 from capsulate import CapsulateError
 from capsulate.export.c_files import c_source_of
 from capsulate.export.examples import examples_for
-from capsulate.tasks.familiarity import Familiarity
 from capsulate.lowered.c_check import run_c
+from capsulate.tasks.familiarity import Familiarity
 
 KNOWN = patterns(3, 20, seed=7)[0]
 STRANGE = np.concatenate([255 - KNOWN[:9], np.random.default_rng(0).integers(0, 256, (9, 22, 22), dtype=np.uint8)])

@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
+from capsulate.inference.tasks import fit_temperature
 from PIL import Image
 from toys import small_classifier
 
 import capsulate
 from capsulate import CapsulateError, Classifier, Ensemble
-from capsulate.inference.tasks import fit_temperature
 
 
 def values(predictions, kind):

@@ -2,8 +2,8 @@ import pytest
 import torch
 
 from capsulate import CapsulateError, create_model
-from capsulate.training.optimizers import Muon, optimizers_for, orthogonalize, set_rate
 from capsulate.options.recipe import Recipe
+from capsulate.training.optimizers import Muon, optimizers_for, orthogonalize, set_rate
 
 
 @pytest.mark.parametrize("shape", [(24, 216), (128, 64), (32, 32), (1, 40)])

@@ -1,14 +1,14 @@
 from pathlib import Path
 
 import pytest
+from capsulate.training.presets import read_recipe, shipped_recipes
 from toys import ROOT
 
 from capsulate import CapsulateError
 from capsulate.benchmarking.sizes import recipe_sizes
 from capsulate.options.declaration import DECLARED
-from capsulate.training.plan import choose_recipe
-from capsulate.training.presets import read_recipe, shipped_recipes
 from capsulate.options.recipe import Recipe
+from capsulate.training.plan import choose_recipe
 from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
 
 

@@ -5,6 +5,7 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
+from capsulate.inference.tasks import Multilabel
 from layouts import table
 from PIL import Image
 from sklearn.metrics import f1_score
@@ -13,7 +14,6 @@ from toys import QUICK, SMALL
 import capsulate
 from capsulate import CapsulateError, nn
 from capsulate.data import DataOptions, load_dataset, on_disk
-from capsulate.inference.tasks import Multilabel
 from capsulate.sklearn import CapsuleClassifier
 
 NAMES = np.array(["across", "down", "spot"])

@@ -4,7 +4,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import capsulate
-from capsulate.cli.flags import SweepFlags, TrainFlags, Integer, StringList, typed
+from capsulate.cli.flags import Integer, StringList, SweepFlags, TrainFlags, typed
 from capsulate.cli.output import say, say_table
 
 if TYPE_CHECKING:

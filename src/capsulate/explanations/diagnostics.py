@@ -14,10 +14,10 @@ from capsulate import console
 from capsulate.data import Data, Preprocessing, Split, SplitName, warp
 from capsulate.inference import Classifier
 from capsulate.inference.scoring import infer_from_features
-from capsulate.tasks import is_correct
 from capsulate.nn import Capsules, VectorClassCapsules
 from capsulate.nn.matrix import RoutedCapsules
 from capsulate.ops import length, observe_assignments
+from capsulate.tasks import is_correct
 from capsulate.validation import require
 
 DEAD_BELOW = 0.01

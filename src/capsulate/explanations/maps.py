@@ -14,8 +14,8 @@ from torch.nn import functional as F
 from capsulate.data import ImageSource
 from capsulate.explanations.diagnostics import batch_to_watch, routed_layers
 from capsulate.inference import Classifier
-from capsulate.models import Model
 from capsulate.inference.sources import decode_sources, single_images
+from capsulate.models import Model
 from capsulate.models.base import TrunkAndHead
 from capsulate.models.linear_probe import LinearProbe
 from capsulate.nn import Capsules, VectorPrimaryCapsules
@@ -87,7 +87,9 @@ def _grad_cam(model: Model, features: Tensor) -> tuple[Tensor, Tensor | None, tu
     trunk = getattr(model, "trunk", None)
     has_trunk = isinstance(trunk, nn.Module)
     outputs = [features] if has_trunk and isinstance(model, TrunkAndHead) else []
-    watched = [trunk] if isinstance(trunk, nn.Module) else [layer for layer in model.modules() if type(layer) is nn.Conv2d]
+    watched = (
+        [trunk] if isinstance(trunk, nn.Module) else [layer for layer in model.modules() if type(layer) is nn.Conv2d]
+    )
     with ExitStack() as stack, torch.enable_grad(), use_backend("reference"):  # whose gradient needs no compiling
         for module in watched:
             stack.enter_context(module.register_forward_hook(lambda _, __, output: outputs.append(output)))
@@ -143,7 +145,9 @@ def _routed(model: Model, features: Tensor, chosen: Tensor, trunk_grid: tuple[in
     return parts
 
 
-def _watch_routing(model: Model, features: Tensor) -> tuple[dict[nn.Module, Capsules | Tensor], dict[nn.Module, Tensor]]:
+def _watch_routing(
+    model: Model, features: Tensor
+) -> tuple[dict[nn.Module, Capsules | Tensor], dict[nn.Module, Tensor]]:
     """Return each routed layer's children, and the assignments of its last step, in the order in which they ran."""
     children: dict[nn.Module, Capsules | Tensor] = {}
     assignments: dict[nn.Module, Tensor] = {}

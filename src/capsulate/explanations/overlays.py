@@ -20,18 +20,18 @@ from torch import Tensor
 from capsulate import console
 from capsulate.data import decode_images
 from capsulate.data.pixels import as_rgb
+from capsulate.evaluation.palette import GREEN, ORANGE, PURPLE, SKY_BLUE
 from capsulate.explanations.maps import Explanation
 from capsulate.files import write_atomically
 from capsulate.inference import Classifier
 from capsulate.models import Model
-from capsulate.models.vector import VectorModel
 from capsulate.nn import Decoder
 from capsulate.ops import length
 from capsulate.validation import require
 
 _NUDGES = torch.linspace(-0.25, 0.25, 11)  # as in Sabour et al. (2017)
 _HEAT = np.array([[0.1, 0.1, 0.5], [0.8, 0.1, 0.4], [1.0, 0.55, 0.0], [1.0, 0.95, 0.3]])
-_PARTS = "#e69f00", "#56b4e9", "#009e73", "#cc79a7"
+_PARTS = ORANGE, SKY_BLUE, GREEN, PURPLE
 _SIDE, _GAP, _LINE = 288, 8, 22
 _MARK = "Capsulate explanation"
 

@@ -4,16 +4,16 @@ import math
 from pathlib import Path
 
 from capsulate.errors import CapsulateError
+from capsulate.export.checking import Exported, Network, blotches, calibration_to_export
+from capsulate.export.examples import Examples, examples_for
 from capsulate.files import PathLike, write_atomically
 from capsulate.inference.classifier import Classifier
-from capsulate.export.examples import Examples, examples_for
-from capsulate.export.checking import Exported, Network, blotches, calibration_to_export
 from capsulate.inference.scoring import infer
-from capsulate.tasks import is_correct
 from capsulate.lowered import lower, why_not_lowered
 from capsulate.lowered.c_check import find_compiler, run_c
 from capsulate.lowered.c_source import BANNER, CSource, prefix_for, write_c
 from capsulate.lowered.quantizing import calibrate
+from capsulate.tasks import is_correct
 from capsulate.validation import require
 
 _BATCH = 32

@@ -7,12 +7,10 @@ from importlib.util import find_spec
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
 
+from capsulate.export.checking import Exported, Network, blotches
 from capsulate.files import write_atomically
 from capsulate.inference.classifier import Classifier
-from capsulate.export.checking import Exported, Network, blotches
-from capsulate.tasks.familiarity import THRESHOLD
 from capsulate.ops import use_backend
 from capsulate.validation import require
 

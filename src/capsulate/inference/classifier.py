@@ -116,7 +116,9 @@ class Classifier(Predictor):
                 advance(len(parts[-1]))
         return np.concatenate(parts)
 
-    def export(self, path: PathLike, *, int8: bool = False, data: PathLike | None = None, reject: bool = False) -> float:
+    def export(
+        self, path: PathLike, *, int8: bool = False, data: PathLike | None = None, reject: bool = False
+    ) -> float:
         """Write NAME.onnx, or NAME.c and its header, and check it against the model.
 
         Returns their largest difference, which is NaN if there is no C compiler to check with.

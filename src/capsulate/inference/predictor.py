@@ -9,7 +9,17 @@ import numpy as np
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import Data, ImageSource, Manifest, Preprocessing, Split, SplitName, announce, decode_split, scan_split
+from capsulate.data import (
+    Data,
+    ImageSource,
+    Manifest,
+    Preprocessing,
+    Split,
+    SplitName,
+    announce,
+    decode_split,
+    scan_split,
+)
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.inference.sources import OnUnreadable, decode_sources, path_of, single_images
 from capsulate.options.data import Reading

@@ -10,7 +10,6 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.lowered import quantizing
-from capsulate.tasks import Calibration
 from capsulate.lowered.operations import (
     Affine,
     Buffer,
@@ -23,6 +22,7 @@ from capsulate.lowered.operations import (
 )
 from capsulate.nn import EMRouting
 from capsulate.nn.routing.em import constants_of
+from capsulate.tasks import Calibration
 from capsulate.validation import require
 
 _FLOAT = 4

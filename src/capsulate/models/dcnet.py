@@ -1,7 +1,5 @@
 """DCNet (Phaye, Sikka, Dhall and Bathula 2018): CapsNet on a dense block."""
 
-from dataclasses import dataclass
-
 from torch import nn
 
 from capsulate.models.base import Shape

@@ -1,16 +1,15 @@
 """DCNet++ (Phaye, Sikka, Dhall and Bathula 2018): three levels of DCNet, a head on each, and a fourth on all."""
 
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator
 
 import torch
 from torch import Tensor, nn
 
 from capsulate.models.base import Shape
 from capsulate.models.blocks import DenseBlock
-from capsulate.options.vector import DCNetPlusPlusOptions
 from capsulate.models.vector import VectorModel, rule_of
 from capsulate.nn import VectorClassCapsules, VectorPrimaryCapsules
+from capsulate.options.vector import DCNetPlusPlusOptions
 
 _HEAD_SIZES = 16, 12, 10, 16
 

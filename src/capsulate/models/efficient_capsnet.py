@@ -1,9 +1,9 @@
 """Efficient-CapsNet (Mazzia, Salvetti and Chiaberge 2021)."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar
 
 import torch
 from torch import Tensor
@@ -88,12 +88,10 @@ class EfficientCapsNet(TrunkAndHead):
         self.head = VectorClassCapsules(channels // _CHILD_SIZE, classes, variant=_SelfAttention())
         self.decoder: Module | None = None
         if options.decoder != "none":
-            self.decoder = (
-                _NorbDecoder(classes, input_shape) if options.norb else Decoder(classes, _SIZE, input_shape)
-            )
+            self.decoder = _NorbDecoder(classes, input_shape) if options.norb else Decoder(classes, _SIZE, input_shape)
 
     def forward_capsules(self, features: Tensor) -> Capsules:
-        weight, bias = self.primary.weight[:, 0], self.primary.bias
+        weight, bias = self.primary.weight[:, 0], self.primary.get_parameter("bias")
         features = features[..., : weight.shape[1], : weight.shape[2]]
         # With one output position the convolution is a weighted sum, which is far quicker.
         summed = (features * weight).sum((2, 3)) + bias

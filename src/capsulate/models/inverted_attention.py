@@ -1,9 +1,7 @@
 """Capsules with inverted dot-product attention routing (Tsai et al. 2020)."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
 from itertools import pairwise
-from typing import Literal, cast
+from typing import cast
 
 import torch
 from torch import Tensor

@@ -34,10 +34,11 @@ def register_model(name: str, network: Callable[..., nn.Module], *, recipe: Mapp
     name = name.lower()
     require(name.replace("-", "").replace("_", "").isalnum(), f"A model's name is letters, digits and -, not {name!r}.")
     require(name not in MODELS or name in RECIPES, f"There is already a model {name!r}. Choose a new name.")
-    if isinstance(network, type) and issubclass(network, Model):
-        options_type = getattr(network, "options_type", Options)
-        has_this_name = vars(network).get("name") == name
-        model = network if has_this_name else type(network.__name__, (network,), {"name": name})
+    subclass = network if isinstance(network, type) and issubclass(network, Model) else None
+    if subclass is not None:
+        options_type = getattr(subclass, "options_type", Options)
+        has_this_name = vars(subclass).get("name") == name
+        model = subclass if has_this_name else type(subclass.__name__, (subclass,), {"name": name})
     else:
         options_type = _options_from_arguments(network)
         model = type(_OwnNetwork.__name__, (_OwnNetwork,), {"name": name, "make_network": staticmethod(network)})

@@ -1,16 +1,12 @@
 """Residual Capsule Network (Bhamidi and El-Sharkawy 2019), reconstructed from its text and parameter counts."""
 
-from dataclasses import dataclass
-
 from torch import nn
 
 from capsulate.models.base import Shape
 from capsulate.models.blocks import ConvTrunk, preactivated, residual_layers
 from capsulate.models.vector import SingleHeadModel
-from capsulate.options.vector import ResidualCapsNetOptions
 from capsulate.nn.norm import BatchNorm
-from capsulate.options.declaration import option
-from capsulate.validation import require
+from capsulate.options.vector import ResidualCapsNetOptions
 
 
 class ResidualCapsNet(SingleHeadModel):

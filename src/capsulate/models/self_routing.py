@@ -1,7 +1,6 @@
 """Self-routing capsule networks (Hahn, Pyeon and Kim 2019)."""
 
 import math
-from collections.abc import Iterable
 from dataclasses import dataclass
 from itertools import pairwise
 from typing import Literal

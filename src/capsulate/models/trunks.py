@@ -31,7 +31,9 @@ class OnAnyTrunk(TrunkAndHead):
     @classmethod
     def build(cls, input_shape: Shape, classes: int, options: TrunkOptions, trunk: nn.Module | None) -> Self:
         if trunk is None:
-            require(options.trunk != "backbone", "This model has a backbone of its own. Pass it from Python as backbone=.")
+            require(
+                options.trunk != "backbone", "This model has a backbone of its own. Pass it from Python as backbone=."
+            )
             return cls(input_shape, classes, options, _convolutions(input_shape[0], options))
         require(options.trunk == "backbone", "This model has no backbone of your own. Leave out backbone=.")
         return cls(input_shape, classes, options, _measured(trunk, input_shape, options.smallest_side()))

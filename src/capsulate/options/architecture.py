@@ -1,6 +1,6 @@
 """What the options of all models have in common, and the options that several families of models share."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import asdict, dataclass
 from functools import partial
 from typing import Any, Literal
@@ -10,11 +10,17 @@ from capsulate.options.declaration import Checked, option
 Standardization = Literal["none", "dataset", "image"]
 Reduction = tuple[int, int]  # a convolution's window less twice its padding, and its stride
 
-# These take the default, which differs between families.
-_shared = partial(partial, option, "Architecture")
+
+def _shared(help: str, within: tuple[float, float] | None = None) -> Callable[[Any], Any]:
+    """Return a function from a default, which differs between families, to the option's field."""
+    return partial(option, "Architecture", help, within=within)
+
+
 types_option = _shared("Capsule types in each layer below the classes, as 8,16,16", within=(1, 4096))
 iterations_option = _shared("Routing iterations per layer, as 2,1,2 or 212", within=(1, 100))
-variant_option = _shared("The routing rule: normalized, hasani, hinton, variational, self-routing or inverted-attention")
+variant_option = _shared(
+    "The routing rule: normalized, hasani, hinton, variational, self-routing or inverted-attention"
+)
 routing_option = _shared("Changes to the variant, as variance_floor=0.001,...")
 windows_option = _shared("The window of each convolutional capsule layer", within=(1, 16))
 trunk_option = _shared("The convolutions under the capsules: stem, plain or residual")

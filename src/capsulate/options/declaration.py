@@ -38,9 +38,13 @@ def option(
     return field(default=default, metadata=metadata)
 
 
-@cache
 def declarations(owner: type) -> dict[str, Declaration]:
     """Return the options of a dataclass by name. A subclass may give an inherited option a new, plain default."""
+    return _declarations(owner)
+
+
+@cache
+def _declarations(owner: type) -> dict[str, Declaration]:
     annotations = get_type_hints(owner)
     found = {}
     for ancestor in reversed(owner.__mro__):
@@ -57,8 +61,7 @@ class Checked:
 
     def __post_init__(self) -> None:
         coerce_fields(self)
-        owner: type = type(self)
-        for name, declaration in declarations(owner).items():
+        for name, declaration in declarations(type(self)).items():
             if declaration.within:
                 require_between(self, *declaration.within, name)
             if declaration.fraction:

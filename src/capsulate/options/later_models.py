@@ -97,7 +97,8 @@ class AffCapsNetOptions(Options):
     def __post_init__(self) -> None:
         super().__post_init__()
         require(
-            len(self.trunk_widths) == len(self.types) == 1, "This model takes 1 value for trunk_widths, and 1 for types."
+            len(self.trunk_widths) == len(self.types) == 1,
+            "This model takes 1 value for trunk_widths, and 1 for types.",
         )
 
     def reductions(self) -> Iterable[Reduction]:

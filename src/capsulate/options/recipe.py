@@ -27,7 +27,9 @@ class Recipe(Augmentation, DataOptions):
     finetune: bool = option("Model", "Also train a pretrained backbone, in the last third of the run", False)
     architecture: dict[str, Any] = field(default_factory=dict)  # the options of the model
 
-    epochs: int | None = option("Training", "Passes over the data; default from --images-to-see", within=(1, MOST_EPOCHS))
+    epochs: int | None = option(
+        "Training", "Passes over the data; default from --images-to-see", within=(1, MOST_EPOCHS)
+    )
     images_to_see: int = option(
         "Training", "Without --epochs, train until so many images have been seen", 25_000, within=(1, 10**12)
     )
@@ -42,7 +44,9 @@ class Recipe(Augmentation, DataOptions):
     )
     learning_rate: float = option("Training", "The learning rate at its peak", 1e-2, within=(1e-12, 1e12))
     trunk_rate_factor: float = option("Training", "Multiply the rate by this in the trunk", 1.0, within=(0, 1000))
-    weight_decay: float = option("Training", "Decoupled weight decay, or an L2 penalty under adam and sgd", 0.01, within=(0, 100))
+    weight_decay: float = option(
+        "Training", "Decoupled weight decay, or an L2 penalty under adam and sgd", 0.01, within=(0, 100)
+    )
     schedule: Literal["linear", "constant"] = option("Training", "linear decay to zero, or constant", "linear")
     warmup: float = option("Training", "The share of steps over which the rate rises", 0.15, within=(0, 1))
     decay: float = option("Training", "Also multiply the rate by this after each epoch", 1.0, within=(1e-6, 1))

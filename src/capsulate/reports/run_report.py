@@ -3,7 +3,6 @@
 import csv
 import io
 from collections.abc import Iterator
-from dataclasses import replace
 from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -23,11 +22,11 @@ from capsulate.inference import Classifier
 from capsulate.models.vector import VectorModel
 from capsulate.reports.charts import Line, address, assignment_chart, line_chart, picture
 from capsulate.reports.pages import REPORT_FILE, write_page
+from capsulate.settings.files import recipe_text
 from capsulate.training.plan import load_data
 from capsulate.training.predictions_file import read_predictions
-from capsulate.settings.files import recipe_text
-from capsulate.training.state import Epoch
 from capsulate.training.run import VALIDATION_FILE, Run, validation_text
+from capsulate.training.state import Epoch
 from capsulate.validation import require
 
 _SCORED, _WARPED, _INSPECTED, _RECONSTRUCTED = 10_000, 500, 100, 12
@@ -140,7 +139,7 @@ def _figures(split: str, predictions: Predictions) -> dict[str, Any]:
 def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> dict[str, Any]:
     model = classifier.model
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
-    layers, right = routing.layers if routing else (), np.flatnonzero(predictions.correct)
+    layers, right = routing.layers if routing else (), np.flatnonzero(predictions.correct & predictions.scored)
     drawings = None
     if has_decoder(model):
         images = classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)
@@ -149,7 +148,9 @@ def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> 
         drawings = {"reconstructions": picture(tiled(both)), "dimensions": picture(tiled(swept))}
     return {
         "mistakes": list(_mistakes(classifier, split, predictions)),
-        "right": list(_shown(classifier, split, predictions, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])),
+        "right": list(
+            _shown(classifier, split, predictions, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])
+        ),
         "routing": routing,
         "assignments": {layer.name: assignment_chart(layer.assignments) for layer in layers if layer.assignments},
         # Each of its 15 changes would be a pass through a backbone.
@@ -173,7 +174,9 @@ def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
 def _mistakes(classifier: Classifier, split: Split, predictions: Predictions) -> Iterator[Shown]:
     """Yield the mistakes, the surest first."""
     wrong = np.flatnonzero(~predictions.correct)
-    sureness = np.where(predictions.y_true, 0, predictions.probabilities)[wrong].max(1, initial=0)
+    sureness = np.where(predictions.y_true | ~predictions.known_cells, 0, predictions.probabilities)[wrong].max(
+        1, initial=0
+    )
     return _shown(classifier, split, predictions, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
 
 

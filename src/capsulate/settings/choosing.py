@@ -1,11 +1,10 @@
 """The three steps, in order."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 from capsulate import console
 from capsulate.data import Manifest, Notice, announce, survey
 from capsulate.models import hub
-from capsulate.models.backbone import describe, suitable_side
 from capsulate.options.parsing import Settings
 from capsulate.options.recipe import Recipe
 from capsulate.settings.merging import merge

@@ -90,7 +90,7 @@ def _outdated_by(layer: Settings, settings: Settings) -> set[str]:
         outdated.update(_OF_A_TRUNK)
     has_rule = "routing" in option_names(settings["model"])  # a user's model may mean something else by `variant`
     if has_rule and ("variant" in layer or "routing" in layer):
-        variant = layer.get("variant", settings.get("variant", "normalized"))
+        variant = layer.get("variant") or settings.get("variant") or "normalized"
         if replaces("variant"):
             outdated.add("routing")
         changes = layer.get("routing", None if "routing" in outdated else settings.get("routing"))

@@ -10,7 +10,6 @@ from torch import nn
 
 from capsulate.files import PathLike
 from capsulate.inference import Classifier
-from capsulate.options.data import DataOptions
 from capsulate.options.matrix import LayerOptions, RoutingOptions
 from capsulate.options.parsing import Settings, parse_settings
 from capsulate.options.recipe import Recipe

@@ -45,7 +45,9 @@ def with_fitted_trunk(recipe: Recipe) -> Recipe:
     assert recipe.size
     fitted: dict[str, object] = {}
     stride, *later_strides = options.trunk_strides
-    factor = min(round(math.sqrt(math.prod(recipe.size)) / _SIDE_PER_STRIDE), min(recipe.size) // options.smallest_side())
+    factor = min(
+        round(math.sqrt(math.prod(recipe.size)) / _SIDE_PER_STRIDE), min(recipe.size) // options.smallest_side()
+    )
     if factor > 1 and not recipe.trunk_strides:
         stride *= factor
         fitted["trunk_strides"] = (stride, *later_strides)

@@ -31,7 +31,9 @@ class Grid:
     def configurations(self, base: Recipe) -> dict[str, Recipe]:
         """Return the recipes to compare by name, each checked and each once."""
         require(base.model not in CONTROLS, f"The {base.model} model has no routing to sweep. It joins as a control.")
-        require(not (self.controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls.")
+        require(
+            not (self.controls and base.start_from), "A control cannot start from a capsule model. Add --no-controls."
+        )
         schedules = self._schedules(base)
         # The controls are matched to the schedule with the most layers.
         deepest = max((_values(_changed(base, iterations=schedule)) for schedule in schedules), key=_layer_count)

@@ -16,12 +16,12 @@ import torch
 from capsulate import console
 from capsulate.data import Dataset, Manifest, read_manifest
 from capsulate.errors import CapsulateError
+from capsulate.options.recipe import Recipe
+from capsulate.settings.files import RECIPE_FILE
 from capsulate.training import launch
 from capsulate.training.devices import choose_device
 from capsulate.training.distributed import Distributed
 from capsulate.training.plan import load_data, make_plan, start_of
-from capsulate.options.recipe import Recipe
-from capsulate.settings.files import RECIPE_FILE
 from capsulate.training.run import Run
 
 

@@ -8,7 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from capsulate import console
-from capsulate.data import MANIFEST_FILE, Data, Dataset, Manifest, announce, changed_tables, read_manifest, scan, write_manifest
+from capsulate.data import (
+    MANIFEST_FILE,
+    Data,
+    Dataset,
+    Manifest,
+    announce,
+    changed_tables,
+    read_manifest,
+    scan,
+    write_manifest,
+)
 from capsulate.evaluation.writing import comparisons_csv
 from capsulate.files import csv_text, locked, make_folder, write_atomically, write_json
 from capsulate.options.data import GIVEN
@@ -68,7 +78,8 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     counts = Counter(name for name, _ in pending.values())
     with thread_count(threads_per_job(jobs)):
         seconds = sum(
-            count * seconds_of(make_plan(configurations[name], dataset, request.start)) for name, count in counts.items()
+            count * seconds_of(make_plan(configurations[name], dataset, request.start))
+            for name, count in counts.items()
         )
     make_folder(out)
     with locked(out):
@@ -120,7 +131,9 @@ def _require_same_settings(sweep: Sweep, base: Recipe) -> None:
     now = _shared_settings(base)
     for name in sorted({*before, *now} - {"data"}):
         old, new = before.get(name, "unset"), now.get(name, "unset")
-        require(old == new, f"{sweep.path} holds a sweep with {name} {old}, not {new}. Keep that, or choose another --out.")
+        require(
+            old == new, f"{sweep.path} holds a sweep with {name} {old}, not {new}. Keep that, or choose another --out."
+        )
 
 
 def _describe(earlier: Sweep | None, base: Recipe, dataset: Dataset, threshold: float | None) -> dict[str, Any]:

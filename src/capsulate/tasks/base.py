@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ class Task(ABC):
     """
 
     name: ClassVar[str]
-    settings: ClassVar[dict[str, bool]]
+    settings: ClassVar[dict[str, Any]]
     """The options that make data be read for this task."""
     extra_metrics: ClassVar[dict[str, str]]
     """What metrics.json holds besides accuracy: from its key to the name that an evaluation has for it."""

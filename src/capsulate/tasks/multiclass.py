@@ -1,7 +1,7 @@
 """One label for each image. Labels are class numbers [N]."""
 
 from collections.abc import Callable, Sequence
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from torch import Tensor
 from torch.nn import functional as F
@@ -13,7 +13,7 @@ _LOG_TEMPERATURES = -7.0, 4.0  # the least and the most, as powers of ten
 
 class Multiclass(Task):
     name = "multiclass"
-    settings: ClassVar[dict[str, bool]] = {"multi_label": False}
+    settings: ClassVar[dict[str, Any]] = {"multi_label": False}
     extra_metrics: ClassVar[dict[str, str]] = {}
     cannot_reject = None
 

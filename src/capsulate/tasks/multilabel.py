@@ -20,7 +20,7 @@ _LEAST_SLOPE = 1e-3  # so that a higher logit always means a higher probability
 
 class Multilabel(Task):
     name = "multilabel"
-    settings: ClassVar[dict[str, bool]] = {"multi_label": True}
+    settings: ClassVar[dict[str, Any]] = {"multi_label": True}
     extra_metrics: ClassVar[dict[str, str]] = {"macro_f1": "macro_f1", "mean_average_precision": "average_precision"}
     cannot_reject = "A model of several labels cannot reject. It may give an image no label."
 

@@ -1,7 +1,6 @@
 """The device and the backend that a recipe asks for."""
 
 import os
-import re
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
@@ -9,7 +8,7 @@ from importlib.util import find_spec
 import torch
 
 from capsulate.errors import CapsulateError
-from capsulate.ops import Backend, backend_for, exact_float32, use_backend
+from capsulate.ops import backend_for, exact_float32, use_backend
 from capsulate.options.recipe import Precision, Recipe
 from capsulate.validation import require
 

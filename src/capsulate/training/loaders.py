@@ -41,7 +41,9 @@ class ImageLoader:
     def images(self) -> Split | Tensor:
         """A GPU gets its own copy of images that are in memory, so that a step need not wait for them."""
         train = self.plan.dataset.train
-        return train if self.device.type == "cpu" or isinstance(train.pixels, np.memmap) else train.images.to(self.device)
+        return (
+            train if self.device.type == "cpu" or isinstance(train.pixels, np.memmap) else train.images.to(self.device)
+        )
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         """Return this process's share of these training images, augmented, as floats [N, *input_shape]."""
@@ -105,7 +107,9 @@ class FeatureLoader:
 
         def batches() -> Iterator[Tensor]:
             for pixels in split.batches(_IMAGES_AT_ONCE):
-                images = augment(pixels, recipe, preprocessing, generator) if generator else preprocessing.to_input(pixels)
+                images = (
+                    augment(pixels, recipe, preprocessing, generator) if generator else preprocessing.to_input(pixels)
+                )
                 yield images.mul_(255).round_().byte()
                 self.advance(len(pixels))
 

@@ -20,7 +20,14 @@ from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.predictions_file import write_predictions
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
-from capsulate.training.scoring import IMAGES_TO_FIT_ON, metrics_of, predictions_on, untrained_classes, warn_of_collapse, with_familiarity
+from capsulate.training.scoring import (
+    IMAGES_TO_FIT_ON,
+    metrics_of,
+    predictions_on,
+    untrained_classes,
+    warn_of_collapse,
+    with_familiarity,
+)
 from capsulate.training.state import Epoch, State
 from capsulate.training.trainer import Trainer
 
@@ -176,7 +183,9 @@ class Loop:
 
     def _save_model(self) -> None:
         dataset, calibration = self.dataset, self.progress.calibration
-        contents = ModelFile(self.trainer.model, dataset.classes, dataset.preprocessing, calibration, self.recipe.reading())
+        contents = ModelFile(
+            self.trainer.model, dataset.classes, dataset.preprocessing, calibration, self.recipe.reading()
+        )
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = self.progress.chosen_epoch
 

@@ -58,7 +58,9 @@ def load_data_to_train(recipe: Recipe, manifest: Manifest, trunk: nn.Module | No
     return load_dataset(manifest, recipe, _smallest_side(recipe), admit)
 
 
-def make_plan(recipe: Recipe, dataset: Dataset, start: Classifier | None = None, trunk: nn.Module | None = None) -> Plan:
+def make_plan(
+    recipe: Recipe, dataset: Dataset, start: Classifier | None = None, trunk: nn.Module | None = None
+) -> Plan:
     """Build the model, and resolve the rest of the recipe.
 
     Args:

@@ -1,51 +1,54 @@
-"""A run's answers on its validation and test images, kept so that neither has to be scored again."""
+"""A run's predictions on its validation and test images, kept so that neither has to be scored again."""
 
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from capsulate.evaluation import Predictions
 from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.options.rules import PRESENT_FORMAT
 
 PREDICTIONS_FILE = "answers.safetensors"
 
-_FORMAT = 2
-_ARRAYS = {"truth": "y_true", "decided": "y_pred", "probabilities": "probabilities"}  # stored key: field
+# From the stored key to the field. Only predictions with uncertain labels have the last.
+_ARRAYS = {"truth": "y_true", "decided": "y_pred", "probabilities": "probabilities", "known": "known"}
 
 
 def write_predictions(folder: Path, splits: dict[str, Predictions]) -> None:
-    described = {
-        split: {
-            "classes": each.classes,
-            "several": each.multilabel,
-            "names": each.names.tolist(),
-            "groups": None if each.groups is None else each.groups.tolist(),
-            "columns": {key: cells.tolist() for key, cells in each.columns.items()},
+    descriptions, tensors = {}, {}
+    for split, predictions in splits.items():
+        descriptions[split] = {
+            "classes": predictions.classes,
+            "several": predictions.multilabel,
+            "names": predictions.names.tolist(),
+            "groups": None if predictions.groups is None else predictions.groups.tolist(),
+            "columns": {heading: cells.tolist() for heading, cells in predictions.columns.items()},
         }
-        for split, each in splits.items()
-    }
-    tensors = {
-        f"{split}/{key}": torch.from_numpy(getattr(each, name))
-        for split, each in splits.items()
-        for key, name in _ARRAYS.items()
-    }
-    write_tensors(folder / PREDICTIONS_FILE, "answers", {"format": _FORMAT, "splits": described}, tensors)
+        for key, field in _ARRAYS.items():
+            array = getattr(predictions, field)
+            if array is not None:
+                tensors[f"{split}/{key}"] = torch.from_numpy(array)
+    write_tensors(folder / PREDICTIONS_FILE, "answers", {"format": PRESENT_FORMAT, "splits": descriptions}, tensors)
 
 
 def read_predictions(folder: Path) -> dict[str, Predictions]:
-    """By split. A run of format 1 has none."""
+    """Return the predictions by split. A run of format 1 has none."""
     if not (folder / PREDICTIONS_FILE).exists():
         return {}
-    description, tensors = read_tensors(folder / PREDICTIONS_FILE, "answers", _FORMAT)
-    return {
-        split: Predictions(
-            tuple(each["classes"]),
-            np.array(each["names"], object),
-            **{name: tensors[f"{split}/{key}"].numpy() for key, name in _ARRAYS.items()},
-            multilabel=each["several"],
-            groups=each["groups"] and np.array(each["groups"], object),
-            columns={key: np.array(cells, object) for key, cells in each["columns"].items()},
-        )
-        for split, each in description["splits"].items()
-    }
+    description, tensors = read_tensors(folder / PREDICTIONS_FILE, "answers", PRESENT_FORMAT)
+    return {split: _predictions(split, stored, tensors) for split, stored in description["splits"].items()}
+
+
+def _predictions(split: str, stored: dict[str, Any], tensors: dict[str, Tensor]) -> Predictions:
+    arrays = {field: tensors[f"{split}/{key}"].numpy() for key, field in _ARRAYS.items() if f"{split}/{key}" in tensors}
+    return Predictions(
+        classes=tuple(stored["classes"]),
+        names=np.array(stored["names"], object),
+        multilabel=stored["several"],
+        groups=stored["groups"] and np.array(stored["groups"], object),
+        columns={heading: np.array(cells, object) for heading, cells in stored["columns"].items()},
+        **arrays,
+    )

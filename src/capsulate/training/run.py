@@ -17,9 +17,9 @@ from capsulate.evaluation import Evaluation
 from capsulate.files import csv_text, locked, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE
 from capsulate.markup import html_table
-from capsulate.training.predictions_file import read_predictions
-from capsulate.settings.files import RECIPE_FILE, read_recipe
 from capsulate.options.recipe import Recipe
+from capsulate.settings.files import RECIPE_FILE, read_recipe
+from capsulate.training.predictions_file import read_predictions
 from capsulate.training.state import Epoch
 from capsulate.validation import require
 

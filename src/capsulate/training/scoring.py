@@ -17,7 +17,9 @@ IMAGES_TO_FIT_ON = 1_000
 _LEAST_OF_A_CLASS = 20
 
 
-def predictions_on(split: Split, classes: tuple[str, ...], output: ModelOutput, calibration: Calibration) -> Predictions:
+def predictions_on(
+    split: Split, classes: tuple[str, ...], output: ModelOutput, calibration: Calibration
+) -> Predictions:
     probabilities = calibration.probabilities(output.logits.double())
     return Predictions.of(split, classes, calibration.decide(probabilities), probabilities)
 
@@ -44,15 +46,15 @@ def metrics_of(split: str, predictions: Predictions, dataset: Dataset, task: Tas
         overall, _ = measure(predictions, with_intervals=False)
         metrics |= {key: overall[name].value for key, name in task.extra_metrics.items()}
     unseen = ~np.isin(dataset.splits[split].rows, dataset.duplicates.leaked(split))
-    if unseen.any() and not unseen.all():
-        metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen].mean())
+    if not unseen.all() and (unseen & predictions.scored).any():
+        metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen & predictions.scored].mean())
     return {f"{split}_{key}": value for key, value in metrics.items()}
 
 
 def untrained_classes(dataset: Dataset) -> list[str]:
     """Return the classes without a training image. Only a fold can have any."""
-    is_trained = rows_of(dataset.train.labels.numpy(), len(dataset.classes)).any(0)
-    return [name for name, trained in zip(dataset.classes, is_trained, strict=True) if not trained]
+    counts = rows_of(dataset.train.labels.numpy(), len(dataset.classes)).sum(0)
+    return [name for name, count in zip(dataset.classes, counts, strict=True) if not count]
 
 
 def warn_of_collapse(predictions: Predictions) -> None:

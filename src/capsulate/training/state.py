@@ -1,6 +1,6 @@
 """All that a run needs to go on. It is one file, so a kill leaves either the old state or the new."""
 
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple, Self
 

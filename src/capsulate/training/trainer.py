@@ -188,7 +188,9 @@ class Trainer:
         state.optimizer = self._moments()
 
     def restore(self, state: State) -> None:
-        fresh_norms = [norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms]
+        fresh_norms = [
+            norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms
+        ]
         if not self.plan.recipe.compile:  # where each new momentum would be compiled again
             self.momenta = {norm: norm.momentum for norm in fresh_norms if norm.momentum}
         try:
