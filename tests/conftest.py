@@ -11,7 +11,7 @@ from toys import QUICK, write_photos
 
 import capsulate
 from capsulate.data.readers.named import NAMED
-from capsulate.ops.backend import kernels
+from capsulate.ops.trials import kernels
 
 
 class Finished(NamedTuple):

@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import torch
 
-from capsulate.ops import Gaussians, Window, cast_votes, dynamic_routing, use_backend
+from capsulate.ops import Gaussians, Window, cast_votes, dynamic_routing, record_backends, use_backend
 
 
 class EMCase(NamedTuple):
@@ -64,7 +64,10 @@ def assert_close(actual, exact, single):
 def assert_matches_reference(function, inputs, backend, device="cpu"):
     exact = results(function, inputs, "reference", torch.float64)
     single = results(function, inputs, "reference", torch.float32)
-    assert_close(results(function, inputs, backend, torch.float32, device), exact, single)
+    with record_backends() as ran:
+        actual = results(function, inputs, backend, torch.float32, device)
+    assert ran.backends == {backend}, ran.reasons  # or the reference would be compared with itself
+    assert_close(actual, exact, single)
 
 
 def em_inputs(case, routed, seed=0):

@@ -26,9 +26,9 @@ def test_matrix_model_on_every_backend():
     with mock.patch("torch.compile", side_effect=lambda function, **_: function) as compiler:
         result = benchmark(["matrix"], **SMALL)
     kernel, reference, _ = result.timings
-    assert [each.backend for each in result.timings] == ["cpu", "reference", "compiled reference"]
+    assert [timing.backend for timing in result.timings] == ["cpu", "reference", "compiled reference"]
     assert compiler.call_count == 1
-    assert all(each.seconds > 0 and not each.note for each in result.timings)
+    assert all(timing.seconds > 0 and not timing.note for timing in result.timings)
     assert 0 < 4 * kernel.peak_bytes < reference.peak_bytes
     assert json.loads(json.dumps(asdict(result)))["timings"][0]["size"] == [20, 20]
     assert torch.equal(torch.get_rng_state(), state)
@@ -36,7 +36,7 @@ def test_matrix_model_on_every_backend():
 
 def test_a_vector_model_has_routing_alone_too():
     result = benchmark(["capsnet"], compiled=False, trunk_widths=(4,), **SMALL)
-    assert [(each.work, each.backend) for each in result.timings] == [
+    assert [(timing.work, timing.backend) for timing in result.timings] == [
         (work, backend) for work in ("step", "routing") for backend in ("cpu", "reference")
     ]
 
@@ -51,7 +51,7 @@ def test_prediction_runs_as_a_deployed_model_does(color, channels):
 
     with mock.patch.object(VectorModel, "logits", watched):
         result = benchmark(["capsnet"], predict=True, color=color, trunk_widths=(4,), **SMALL)
-    assert [(each.work, each.backend) for each in result.timings] == [
+    assert [(timing.work, timing.backend) for timing in result.timings] == [
         ("prediction", "cpu"),
         ("prediction", "reference"),
     ]
@@ -84,12 +84,18 @@ def test_a_reference_that_would_not_fit_gives_a_note(monkeypatch):
     monkeypatch.setenv("CAPSULATE_MEMORY_GB", "0.015")
     kernel, *references = benchmark(["matrix"], **SMALL).timings
     assert kernel.seconds > 0
-    assert all(each.seconds is None and "would need about" in each.note for each in references)
+    assert all(timing.seconds is None and "would need about" in timing.note for timing in references)
 
 
 def test_poses_that_no_kernel_covers_give_a_note():
     kernel, reference = benchmark(["matrix"], compiled=False, pose_size=3, **SMALL).timings
     assert kernel.seconds is None and "4×4" in kernel.note
+    assert reference.seconds > 0
+
+
+def test_a_rule_that_no_kernel_covers_is_not_timed_as_a_kernel():
+    kernel, reference = benchmark(["efficient-capsnet"], **SMALL | {"size": 28}).timings[:2]
+    assert kernel.seconds is None and "asks for every vote" in kernel.note
     assert reference.seconds > 0
 
 
@@ -125,7 +131,9 @@ def test_peak_memory_counts_what_is_held_at_once():
 
 def test_a_trained_model_is_timed_as_it_predicts(trained, command):
     timings = json.loads(command("benchmark", "--from", trained.path, "--json", "--repeats", 1).out)["timings"]
-    described = [(each["work"], each["backend"], each["images"], each["size"], each["classes"]) for each in timings]
+    described = [
+        (timing["work"], timing["backend"], timing["images"], timing["size"], timing["classes"]) for timing in timings
+    ]
     assert described == [("prediction", backend, 1, [22, 22], 3) for backend in ("cpu", "reference")]
-    assert all(each["seconds"] > 0 for each in timings)
+    assert all(timing["seconds"] > 0 for timing in timings)
     assert "as it is" in command("benchmark", "--from", trained.path, "--size", 40).err

@@ -13,7 +13,7 @@ import torch
 from routing_cases import EMCase
 
 from capsulate.ops import Gaussians
-from capsulate.ops.backend import kernels
+from capsulate.ops.trials import kernels
 
 
 class Binary(NamedTuple):

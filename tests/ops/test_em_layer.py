@@ -10,7 +10,7 @@ from routing_cases import EM_CASES, EMCase, assert_matches_reference, em_inputs,
 
 from capsulate.nn import EMRouting
 from capsulate.ops import Window, cast_votes, em_layer, threads
-from capsulate.ops.backend import kernels
+from capsulate.ops.trials import kernels
 from capsulate.training.devices import thread_count
 
 RULES = {
@@ -33,7 +33,8 @@ def problem(case, rule, iterations, seed=0):
 
 @pytest.fixture
 def passes():
-    with mock.patch.object(module := kernels("em_layer", "cpu"), "forward", wraps=module.forward) as forward:
+    module = kernels("em_layer", "cpu")
+    with mock.patch.object(module, "forward", wraps=module.forward) as forward:
         yield forward
 
 
@@ -45,7 +46,7 @@ def test_one_pass_gives_what_the_steps_give(case, rule, iterations, passes):
     whole = results(route, inputs, "cpu", torch.float32)
     assert passes.called
     passes.reset_mock()
-    with mock.patch.object(em_layer, "is_plain", return_value=False):
+    with mock.patch.object(em_layer, "_obstacle", return_value="the test wants steps"):
         stepped = results(route, inputs, "cpu", torch.float32)
     assert not passes.called
     for name, value in stepped.items():

@@ -1,14 +1,13 @@
 """Where the kernels cannot serve, the answer is still right."""
 
 from types import SimpleNamespace
-from unittest import mock
 
 import pytest
 import torch
 from toys import python, small_model
 
 import capsulate
-from capsulate.ops.dynamic_routing import fused
+from capsulate.ops import record_backends
 
 
 def transformed(model, images):
@@ -47,11 +46,13 @@ def test_a_model_in_bfloat16_answers_and_learns(name):
 
 
 ROUTE = """
-import contextlib, sys, torch, capsulate
+import contextlib, sys, torch, capsulate.ops
 {}
 layer, children = capsulate.nn.VectorClassCapsules(5, 3), torch.rand(4, 5, 8)
 with torch.no_grad(), contextlib.redirect_stderr(sys.stdout):
-    first, second = layer(children), layer(children)
+    with capsulate.ops.record_backends() as ran:
+        first, second = layer(children), layer(children)
+    print(ran.backends, ran.reasons, capsulate.ops.backend_for(children.device))
     with capsulate.use_backend("reference"):
         torch.testing.assert_close(first, layer(children))
 """
@@ -71,6 +72,22 @@ caching._CacheLocator.ensure_cache_path = refuse
 def test_a_kernel_that_does_not_compile_warns_once_and_leaves_it_to_the_reference():
     said = python("-c", ROUTE.format("import numba.extending; del numba.extending.lower_builtin"))
     assert said.count("warning: The CPU kernels do not compile") == 1
+    assert "{'reference'} {'dynamic_routing': 'the CPU kernels do not compile'} reference" in said
+
+
+def test_it_falls_back_too_when_the_first_call_is_compiled():
+    broken = "import numba.extending; del numba.extending.lower_builtin"
+    compiled = "capsulate.nn.VectorClassCapsules.forward = torch.compile(capsulate.nn.VectorClassCapsules.forward, "
+    said = python("-c", ROUTE.format(f"{broken}\n{compiled}backend='eager', fullgraph=True)"))
+    assert said.count("warning: The CPU kernels do not compile") == 1
+    assert "{'reference'}" in said
+
+
+def test_without_triton_its_backend_warns_and_leaves_it_to_the_reference():
+    hidden = "sys.modules['triton'] = None; triton = capsulate.use_backend('triton'); triton.__enter__()"
+    said = python("-c", ROUTE.format(hidden), TRITON_INTERPRET="1")
+    assert said.count("warning: The Triton kernels do not load") == 1
+    assert "{'reference'} {'dynamic_routing': 'the Triton kernels do not load'} reference" in said
 
 
 def test_an_apple_gpu_is_not_given_channels_last():
@@ -96,15 +113,17 @@ def test_cuda_is_seeded_and_convolves_without_tf32(monkeypatch):
     assert torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.parametrize(("backend", "images", "expected"), [("auto", 3, False), ("auto", 4, True), ("cpu", 1, True)])
+@pytest.mark.parametrize(
+    ("backend", "images", "expected"), [("auto", 3, "reference"), ("auto", 4, "cpu"), ("cpu", 1, "cpu")]
+)
 def test_a_few_vector_images_take_the_kernel_only_by_name(backend, images, expected):
-    with mock.patch.object(fused, "route", wraps=fused.route) as kernel, capsulate.use_backend(backend):
+    with record_backends() as ran, capsulate.use_backend(backend):
         capsulate.nn.VectorClassCapsules(5, 3)(torch.rand(images, 5, 8))
-    assert kernel.called == expected
+    assert ran.backends == {expected}
 
 
 def test_the_command_predicts_one_image_without_starting_numba(trained, photos):
     script = "import atexit, sys; atexit.register(lambda: print('numba' in sys.modules)); import capsulate.__main__"
     said = [python("-c", script, "predict", trained.path, photos / path) for path in ("test/cat/0.png", "test/cat")]
-    assert [each.split()[-1] for each in said] == ["False", "True"]
+    assert [output.split()[-1] for output in said] == ["False", "True"]
     assert said[0].splitlines()[0] == said[1].splitlines()[0]

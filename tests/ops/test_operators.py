@@ -10,7 +10,7 @@ from routing_cases import DynamicCase, EMCase, assert_matches_reference, dynamic
 from torch.fx.experimental.proxy_tensor import make_fx
 
 from capsulate import CapsulateError, create_model
-from capsulate.ops import Gaussians, Window, backend_for, cast_votes, dynamic_routing, threads, use_backend
+from capsulate.ops import Gaussians, Window, cast_votes, dynamic_routing, threads
 
 EM, DYNAMIC = EMCase(7, 5, 4, 3, 5, Window(3, 1)), DynamicCase(9, 13, 3, 10)
 
@@ -50,25 +50,23 @@ def test_the_operators_themselves_check_shape_and_type():
     with pytest.raises(CapsulateError, match="float32"):
         torch.ops.capsulate.dynamic_step([poses.double(), weight], "cpu")
     with pytest.raises(CapsulateError, match="gradient must have shape"):
-        torch.ops.capsulate.dynamic_step_backward([poses, weight], torch.ones(1), "cpu")
+        torch.ops.capsulate.dynamic_step_backward([poses, weight], [], [torch.ones(1)], "cpu")
     poses, activations, weight = em_inputs(EM, False).values()
     with pytest.raises(CapsulateError, match="does not fit"):
-        torch.ops.capsulate.em_step([poses, activations, weight], 5, 1, False, "cpu")
+        torch.ops.capsulate.em_step([poses, activations, weight], "cpu", 5, 1, False)
     with pytest.raises(CapsulateError, match="weight must have shape"):
-        torch.ops.capsulate.em_step([poses, activations, weight], 2, 1, False, "cpu")
-
-
-def test_the_kernel_is_the_default_for_what_it_covers():
-    cpu = torch.device("cpu")
-    assert backend_for(cpu) == "cpu"
-    assert (
-        backend_for(cpu, torch.float64)
-        == backend_for(cpu, pose_size=3)
-        == backend_for(cpu, child_size=4)
-        == "reference"
-    )
-    with pytest.raises(CapsulateError, match="Unknown backend"), use_backend("gpu"):
-        pass
+        torch.ops.capsulate.em_step([poses, activations, weight], "cpu", 2, 1, False)
+    rule = "cpu", *EM.window, [0.01, 1.0, 1.0, 0.0], [1.0, 1.0]
+    inputs = [poses, activations, weight, torch.zeros(5), torch.zeros(5)]
+    with pytest.raises(CapsulateError, match="beta_u must have shape"):
+        torch.ops.capsulate.em_layer([*inputs[:4], torch.zeros(4)], *rule)
+    *outputs, record = torch.ops.capsulate.em_layer(inputs, *rule)
+    with pytest.raises(CapsulateError, match="record must have shape"):
+        torch.ops.capsulate.em_layer_backward(inputs, [record[1:]], outputs, *rule)
+    with pytest.raises(CapsulateError, match="shares must have shape"):
+        torch.ops.capsulate.weighted_sum([torch.ones(2, 3, 16), torch.ones(3, 4, 16, 16), torch.ones(2, 3, 3)], "cpu")
+    with pytest.raises(CapsulateError, match="weight must have shape"):
+        torch.ops.capsulate.attended_sum([torch.ones(2, 3, 16), torch.ones(3, 4, 2, 2), *inputs[:3]], "cpu")
 
 
 @both

@@ -1,6 +1,9 @@
 """The vector operations under the CPU kernels, against NumPy."""
 
+import ast
 import shutil
+from importlib import import_module
+from inspect import ismodule
 from pathlib import Path
 
 import numpy as np
@@ -80,3 +83,22 @@ def test_every_source_of_an_operator_renews_its_cached_kernels():
     before, step = source_digest(copy), copy / "em_routing/step.py"
     step.write_text(step.read_text().replace("1e-8", "1e-6"))
     assert source_digest(copy) != before
+
+
+def test_the_kernels_import_only_from_sources_that_renew_them():
+    from capsulate.ops.simd.compiler import COMPILED_SOURCES
+
+    folder = Path(ops.__file__).parent
+    watched = {path for pattern in COMPILED_SOURCES for path in folder.glob(pattern)}
+    imported = set()
+    for path in watched:
+        for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+            if isinstance(node, ast.ImportFrom) and node.module.startswith("capsulate.ops"):
+                module = import_module(node.module)
+                values = [getattr(module, alias.name, None) for alias in node.names]
+                if hasattr(module, "__path__") and all(value is None or ismodule(value) for value in values):
+                    imported |= {Path(module.__file__).with_name(f"{alias.name}.py") for alias in node.names}
+                else:
+                    imported.add(Path(module.__file__))
+    assert folder / "em_routing/step.py" in imported
+    assert imported <= watched

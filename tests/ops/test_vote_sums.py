@@ -29,12 +29,12 @@ def test_values_and_gradients(kind, side, images, grid, types, parents, window, 
         given.append(torch.randn(*shape, parents, 16) if kind == "attended" else torch.rand(*shape, children, parents))
     direction, results = torch.randn(*shape, parents, 16), []
     for dtype in torch.float32, torch.float64:
-        inputs = [each.to(dtype, copy=True).requires_grad_() for each in given]
+        inputs = [tensor.to(dtype, copy=True).requires_grad_() for tensor in given]
         votes = cast_votes(*inputs[:3], window)
         with thread_count(threads):
             total = (votes.attend if kind == "attended" else votes.combine)(*inputs[3:])
             results.append([total, *torch.autograd.grad(total, inputs, direction.to(dtype))])
-        assert (votes._dense is None) == (dtype == torch.float32)
+        assert (votes._stored is None) == (dtype == torch.float32)
     for ours, exact in zip(*results, strict=True):
         torch.testing.assert_close(ours.double(), exact, atol=2e-5 * max(1, exact.abs().max().item()), rtol=1e-4)
 

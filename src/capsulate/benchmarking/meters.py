@@ -16,7 +16,7 @@ _CPU_INFO = Path("/proc/cpuinfo")
 
 
 def best_seconds(work: Work, device: torch.device, repeats: int) -> float:
-    """The shortest of `repeats` runs, as other programs can only add time. Warm `work` up first."""
+    """Return the shortest of `repeats` runs, as other programs can only add time. Warm `work` up first."""
 
     def now() -> float:
         if device.type != "cpu":
@@ -32,7 +32,7 @@ def best_seconds(work: Work, device: torch.device, repeats: int) -> float:
 
 
 def peak_bytes(work: Work, device: torch.device) -> int | None:
-    """The most that PyTorch holds during `work`, beyond what it held before. None if the device does not tell."""
+    """Return the most that PyTorch holds during `work` beyond what it held before, or None if that is not known."""
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)
         before = torch.cuda.memory_allocated(device)
@@ -50,7 +50,7 @@ def peak_bytes(work: Work, device: torch.device) -> int | None:
 
 
 def matmul_gflops(device: torch.device) -> float:
-    """The float32 rate of a large matrix product, which bounds what any kernel can reach."""
+    """Return the float32 rate of a large matrix product, which bounds what any kernel can reach."""
     side = 1536 if device.type == "cpu" else 8192
     matrix = torch.arange(side * side, device=device).view(side, side).sin()  # a GPU is quicker on equal values
     product = torch.empty(side, side, device=device)
@@ -63,6 +63,7 @@ def describe_machine(device: torch.device) -> str:
     if device.type == "mps":
         return f"Apple GPU, torch {torch.__version__}"
     model = re.search(r"model name\s*: (.+)", _CPU_INFO.read_text()) if _CPU_INFO.exists() else None
-    name, threads = model[1] if model else platform.processor() or platform.machine(), torch.get_num_threads()
+    name = model[1] if model else platform.processor() or platform.machine()
+    threads = "1 thread" if torch.get_num_threads() == 1 else f"{torch.get_num_threads()} threads"
     instructions = torch.backends.cpu.get_cpu_capability()
-    return f"{name} ({instructions}), {threads} thread{'s' * (threads > 1)}, torch {torch.__version__}"
+    return f"{name} ({instructions}), {threads}, torch {torch.__version__}"

@@ -4,7 +4,6 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
-from importlib.util import find_spec
 from typing import Any, Literal, NamedTuple
 
 import torch
@@ -17,7 +16,7 @@ from capsulate.inference import Classifier
 from capsulate.memory import require_memory
 from capsulate.models import Model, create_model, model_type
 from capsulate.models.vector import SingleHeadModel
-from capsulate.ops import Backend, backend_for, exact_float32, use_backend, why_no_kernel
+from capsulate.ops import Backend, BackendRecord, backend_for, exact_float32, record_backends, use_backend
 from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
 from capsulate.validation import coerce, require
@@ -50,22 +49,27 @@ class Benchmark:
     timings: tuple[Timing, ...]
 
     def rows(self) -> list[list[str]]:
-        """A table with its header first. Three columns of text come before the numbers."""
+        """Return a table with its header first. Three columns of text come before the numbers."""
         rows = [["model", "work", "backend", "ms", "images/s", "× kernel's time", "peak MB", "note"]]
-        kernel = {(each.model, each.work): each.seconds for each in self.timings if "reference" not in each.backend}
-        for each in self.timings:
-            figures = [""] * 4
-            if each.seconds is not None:
-                fastest = kernel.get((each.model, each.work))
-                figures = [
-                    f"{1e3 * each.seconds:,.1f}",
-                    f"{each.images / each.seconds:,.0f}",
-                    f"{each.seconds / fastest:.1f}" if fastest else "",
-                    "" if each.peak_bytes is None else f"{each.peak_bytes / 1e6:,.0f}",
-                ]
-            work = f"{each.work}, {each.images} of {each.size[0]}×{each.size[1]}"
-            rows.append([each.model, work, each.backend, *figures, each.note])
-        return rows if any(each.note for each in self.timings) else [row[:-1] for row in rows]
+        on_kernel = [timing for timing in self.timings if "reference" not in timing.backend]
+        kernel_seconds = {(timing.model, timing.work): timing.seconds for timing in on_kernel}
+        for timing in self.timings:
+            work = f"{timing.work}, {timing.images} of {timing.size[0]}×{timing.size[1]}"
+            numbers = _numbers(timing, kernel_seconds.get((timing.model, timing.work)))
+            rows.append([timing.model, work, timing.backend, *numbers, timing.note])
+        has_notes = any(timing.note for timing in self.timings)
+        return rows if has_notes else [row[:-1] for row in rows]
+
+
+def _numbers(timing: Timing, kernel_seconds: float | None) -> list[str]:
+    if timing.seconds is None:
+        return ["", "", "", ""]
+    return [
+        f"{1e3 * timing.seconds:,.1f}",
+        f"{timing.images / timing.seconds:,.0f}",
+        f"{timing.seconds / kernel_seconds:.1f}" if kernel_seconds else "",
+        "" if timing.peak_bytes is None else f"{timing.peak_bytes / 1e6:,.0f}",
+    ]
 
 
 class _Work(NamedTuple):
@@ -116,7 +120,7 @@ def benchmark(
         try:
             return create_model(name, (channels, height, width), classes, **model_options)
         except CapsulateError as error:
-            hint = " The settings go to every model; to time only some, name them." * (len(names) > 1)
+            hint = " The settings go to every model; to time only some, name them." if len(names) > 1 else ""
             raise CapsulateError(f"{name}: {error}{hint}") from None
 
     with torch.device("meta"):  # a mistake for the last model should not wait for the first
@@ -136,17 +140,22 @@ def benchmark_trained(
     classifier: Classifier, *, batch: int | None = None, device: str = "auto", repeats: int = 3
 ) -> Benchmark:
     """Time its predictions for images that are already decoded, by default one at a time."""
-    place, preprocessing, batch = find_device(device), classifier.preprocessing, 1 if batch is None else batch
+    place, preprocessing = find_device(device), classifier.preprocessing
+    batch = 1 if batch is None else batch
     require(min(batch, repeats) >= 1, f"batch and repeats must be at least 1, not {batch} and {repeats}.")
     require_memory(batch * math.prod(preprocessing.held_shape), f"A batch of {batch:,}", "Use a smaller one.")
     model = classifier._model if place.type == "cpu" else classifier.model.to(place)
     images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=torch.uint8)}
-    work, timings = _Work("prediction", lambda: classifier._outputs(images).scores, []), []
-    backends: list[Backend] = [backend_for(place, **model.options.capsule_sizes()), "reference"]
+    work = _Work("prediction", lambda: classifier._outputs(images).scores, [])
+    timings = []
+    backends: list[Backend] = [backend_for(place), "reference"]
     for backend in dict.fromkeys(backends):
         timing = Timing(model.name, work.name, backend, batch, model.input_shape[1:], model.classes)
         with use_backend(backend), silenced():
-            timings.append(_measure(timing, work, place, repeats))
+            with record_backends() as ran:
+                work.forward()
+            note = _why_no_kernel(ran)
+            timings.append(replace(timing, note=note) if note else _measure(timing, work, place, repeats))
     return Benchmark(describe_machine(place), matmul_gflops(place), tuple(timings))
 
 
@@ -154,26 +163,30 @@ def _time_model(
     model: Model, batch: int, device: torch.device, compiled: bool, repeats: int, predict: bool
 ) -> Iterator[Timing]:
     kernel: Backend = "cpu" if device.type == "cpu" else "triton"
-    obstacles = dict.fromkeys([kernel, "reference", *[COMPILED] * compiled], "")
-    obstacles[kernel] = why_no_kernel(device, torch.float32, **model.options.capsule_sizes())
-    if device.type == "cuda" and not find_spec("triton"):
-        obstacles[kernel] = "Triton is not installed"
+    references = ["reference", COMPILED] if compiled else ["reference"]
     room = device_memory(device)
-    with use_backend("reference" if obstacles[kernel] else kernel):
+    # Estimating the memory runs a small pass, which also shows whether a kernel covers the model.
+    with use_backend(kernel), record_backends() as ran:
         require_memory(step_memory(model, batch), f"A batch of {batch:,} for {model.name}", _REMEDY, room)
     with use_backend("reference"):
-        if (needed := step_memory(model, batch)) > room:
-            note = f"would need about {needed / 1e9:,.1f} GB, and there is {room / 1e9:,.1f} GB"
-            obstacles |= {backend: note for backend in obstacles if backend != kernel}
+        needed = step_memory(model, batch)
+    shortage = f"would need about {needed / 1e9:,.1f} GB, and there is {room / 1e9:,.1f} GB" if needed > room else ""
+    obstacles = {kernel: _why_no_kernel(ran), **dict.fromkeys(references, shortage)}
 
     for work in _works(model.train(not predict), batch, device):
         for backend, obstacle in obstacles.items():
             timing = Timing(model.name, work.name, backend, batch, model.input_shape[1:], model.classes, note=obstacle)
             if not obstacle:
-                notify(f"Timing {model.name}: {work.name} on the {backend}{' kernel' * (backend == kernel)}")
+                described = f"{backend} kernel" if backend == kernel else backend
+                notify(f"Timing {model.name}: {work.name} on the {described}")
                 with use_backend(kernel if backend == kernel else "reference"):
                     timing = _measure(timing, work, device, repeats)
             yield timing
+
+
+def _why_no_kernel(ran: BackendRecord) -> str:
+    """Return why all the routing fell back to the reference, or "" if it did not."""
+    return "; ".join(dict.fromkeys(ran.reasons.values())) if ran.backends == {"reference"} else ""
 
 
 def _works(model: Model, batch: int, device: torch.device) -> Iterator[_Work]:

@@ -9,7 +9,7 @@ from capsulate.nn.losses import is_true_class
 
 
 class Decoder(nn.Module):
-    """Class capsules [N, classes, size], with all but the `chosen` [N] zeroed, to images [N, *shape] in [0, 1].
+    """Draws images [N, *shape] in [0, 1] from the `chosen` [N] of class capsules [N, classes, size].
 
     The plain decoder has hidden layers of `width` and twice that. The dense one has a second of `width`
     between them, and feeds both to the wide one.

@@ -14,7 +14,7 @@ from capsulate.validation import require
 
 
 class PrimaryCapsules(nn.Module):
-    """Features [N, channels, H, W] to a grid of capsules, each read from the channels at one position."""
+    """Turns features [N, channels, H, W] into a grid of capsules, each read from the channels at one position."""
 
     def __init__(self, channels: int, types: int, pose_size: int = 4) -> None:
         super().__init__()
@@ -39,12 +39,15 @@ class RoutedCapsules(RuledLayer):
         super().__init__()
         require(min(children, parents, iterations, window.stride) >= 1, "Types, iterations and stride start at 1.")
         require(pose_size >= 2, f"pose_size must be at least 2, not {pose_size}.")
-        self.window, self.routing, entries = window, routing_for(variant), pose_size**2
+        self.window = window
+        self.routing = routing_for(variant)
         self.iterations = iterations if self.routing.takes_iterations else 1
         shape = torch.Size([window.taps * children, parents, pose_size, pose_size])
         require_memory(4 * shape.numel(), "A capsule layer's weights", "Use fewer types or classes.")
-        weight = self.routing.initial_weight(sizes := LayerSizes(shape[0], parents, entries, entries, tuple(shape)))
-        size = weight.shape[3] if weight.shape[2] == entries else entries
+        entries = pose_size**2
+        sizes = LayerSizes(shape[0], parents, entries, entries, tuple(shape))
+        weight = self.routing.initial_weight(sizes)
+        size = weight.shape[3] if weight.shape[2] == entries else entries  # a linear map sets the parents' size
         self._learn(weight, self.routing.initial_parameters(sizes._replace(parent_size=size)))
         if self.routing.batch_norm != "none":
             affine = self.routing.batch_norm == "affine"
@@ -52,7 +55,8 @@ class RoutedCapsules(RuledLayer):
             self.pose_norm = BatchNorm(parents * size, affine=affine and window.size > 0)
             self.logit_norm = BatchNorm(parents, affine=affine)
 
-    def _votes(self, children: Capsules) -> Votes:
+    def cast_votes(self, children: Capsules) -> Votes:
+        """Return the votes that the rule is handed for these children, with any padding around them."""
         poses, activations = children
         if not self.routing.weigh_children:
             activations = 0 * activations + 1  # a zero gradient, not none: DistributedDataParallel waits for each
@@ -61,14 +65,16 @@ class RoutedCapsules(RuledLayer):
             poses, activations = F.pad(poses, (0, 0, 0, 0, *around)), F.pad(activations, (0, 0, *around))
         return cast_votes(poses, activations, self.weight, self.window)
 
+    _votes = cast_votes
+
     def route(
         self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Parents' poses [N, Y, X, types, entries], and their activations before the sigmoid [N, Y, X, types].
+        """Return the parents' poses [N, Y, X, types, entries] and their logits [N, Y, X, types].
 
         A rule that can will go on from `earlier` poses of the parents. `iterations` stands in for the layer's own.
         """
-        poses, logits = self._routed(self._votes(children), earlier, iterations)
+        poses, logits = self._routed(self.cast_votes(children), earlier, iterations)
         if self.routing.batch_norm != "none":
             poses = self.pose_norm(poses.flatten(0, 2).flatten(1)).reshape(poses.shape)
             logits = self.logit_norm(logits.flatten(0, 2)).reshape(logits.shape)
@@ -79,7 +85,7 @@ class RoutedCapsules(RuledLayer):
 
 
 class ConvCapsules(RoutedCapsules):
-    """A grid of capsules [N, H, W, child_types] to another, [N, Y, X, parent_types]. Padding is inactive."""
+    """Routes a grid of capsules [N, H, W, child_types] to another, [N, Y, X, parent_types]. Padding is inactive."""
 
     def __init__(
         self,
@@ -99,13 +105,13 @@ class ConvCapsules(RoutedCapsules):
         self.padding = padding
 
     def forward(self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None) -> Capsules:
-        """For the last two arguments see `route`."""
+        """Return the parents. `route` describes the last two arguments."""
         poses, logits = self.route(children, earlier, iterations)
         return Capsules(poses, logits.sigmoid())
 
 
 class ClassCapsules(RoutedCapsules):
-    """A grid of capsules of any size to one capsule per class, [N, classes]."""
+    """Routes a grid of capsules of any size to one capsule per class, [N, classes]."""
 
     def __init__(
         self,
@@ -123,5 +129,5 @@ class ClassCapsules(RoutedCapsules):
         return Capsules(poses.flatten(1, 3), logits.flatten(1).sigmoid())
 
     def logits(self, children: Capsules) -> Tensor:
-        """[N, classes]: the activations before their sigmoid, for cross-entropy."""
+        """Return the activations before their sigmoid [N, classes], for cross-entropy."""
         return self.route(children)[1].flatten(1)

@@ -13,7 +13,7 @@ from capsulate.validation import require
 
 
 class VectorPrimaryCapsules(nn.Conv2d):
-    """Features [N, channels, H, W] to squashed capsules [N, Y * X * types, size].
+    """Turns features [N, channels, H, W] into squashed capsules [N, Y * X * types, size].
 
     A capsule is `size` consecutive channels of one convolution at one position. There is no padding.
     """
@@ -23,7 +23,7 @@ class VectorPrimaryCapsules(nn.Conv2d):
         self.types, self.size = types, size
 
     def count(self, height: int, width: int) -> int:
-        """How many capsules features of this size give."""
+        """Return how many capsules features of this size give."""
         return self.types * math.prod(self.grid(height, width))
 
     def grid(self, height: int, width: int) -> tuple[int, int]:
@@ -31,7 +31,7 @@ class VectorPrimaryCapsules(nn.Conv2d):
         return (height - window) // stride + 1, (width - window) // stride + 1
 
     def convolve(self, features: Tensor) -> Tensor:
-        """[N, types * size, Y, X], before the squash."""
+        """Return the capsules before the squash, as [N, types * size, Y, X]."""
         return convolve(features, self.weight, self.bias, self.stride[0])
 
     def group(self, convolved: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ class VectorPrimaryCapsules(nn.Conv2d):
 
 
 class VectorClassCapsules(RuledLayer):
-    """Capsules [N, children, child_size] to class capsules [N, classes, size].
+    """Routes capsules [N, children, child_size] to class capsules [N, classes, size].
 
     Routing is dynamic, unless a `variant` gives another rule. That takes the children's lengths as their activations,
     and its poses are the result, without BatchNorm.

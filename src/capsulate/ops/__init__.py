@@ -1,16 +1,25 @@
-"""Tensor functions without parameters. Each operator has a plain reference and fused kernels."""
+"""Tensor functions without parameters.
+
+Each of the four routing operators has a package, which holds its reference in plain PyTorch and its kernels, and says
+when those cannot run. `backend` chooses between them, and `kernel` makes a kernel known to PyTorch.
+"""
 
 import os
 
 import torch
 
-from capsulate.ops.backend import Backend, backend_for, observe_assignments, use_backend, why_no_kernel
+from capsulate.ops.assignments import observe_assignments
+from capsulate.ops.backend import Backend, BackendRecord, backend_for, record_backends, use_backend
 from capsulate.ops.convolution import convolve
 from capsulate.ops.dynamic_routing import dynamic_routing
-from capsulate.ops.em_layer import EM, em_in_one_pass
-from capsulate.ops.em_routing import Gaussians, Moments, Votes, Window, cast_votes
+from capsulate.ops.em_layer import em_in_one_pass
+from capsulate.ops.em_layer.constants import EM
+from capsulate.ops.em_routing.step import Gaussians, Moments
+from capsulate.ops.internals import is_transformed
 from capsulate.ops.precision import exact_float32
 from capsulate.ops.vectors import length, squash
+from capsulate.ops.votes import Votes, cast_votes
+from capsulate.ops.windows import Window
 
 if hasattr(os, "register_at_fork"):
     # The kernels share PyTorch's OpenMP threads. A forked child would wait for those for ever, so it runs on one.

@@ -22,7 +22,7 @@ _LEAST_OUTPUTS = 1024  # positions in a batch, to repay the transform of the wei
 
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """`conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
+    """Return `conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
     if _is_for_the_cpu_backend(features) and features.ndim == 4:
         window = weight.shape[-1]
         rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
@@ -40,12 +40,12 @@ def _is_for_the_cpu_backend(features: Tensor) -> bool:
 
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """[N, maps, Y, X], channels-last."""
+    """Return the convolution [N, maps, Y, X], laid out channels-last."""
     (images, channels, height, width), (maps, _, window, _) = features.shape, weight.shape
-    of_rows, of_taps, of_products = (features.new_tensor(each) for each in _transforms(height, window, stride))
-    points = len(of_taps)
-    rows = of_rows.flatten(0, 1).expand(images, -1, -1) @ features.permute(0, 2, 3, 1).flatten(2)
-    taps = of_taps.flatten(0, 1).expand(maps, -1, -1) @ weight.permute(0, 2, 3, 1).flatten(2)
+    for_rows, for_taps, for_products = map(features.new_tensor, _transforms(height, window, stride))
+    points = len(for_taps)
+    rows = for_rows.flatten(0, 1).expand(images, -1, -1) @ features.permute(0, 2, 3, 1).flatten(2)
+    taps = for_taps.flatten(0, 1).expand(maps, -1, -1) @ weight.permute(0, 2, 3, 1).flatten(2)
     products = [
         F.conv2d(row.permute(0, 3, 1, 2), tap.permute(0, 3, 1, 2), None, stride).permute(0, 2, 3, 1)
         for row, tap in zip(
@@ -54,14 +54,18 @@ def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int
             strict=True,
         )
     ]
-    outputs = of_products.expand(images, -1, -1) @ torch.cat(products, 1).flatten(2)
+    outputs = for_products.expand(images, -1, -1) @ torch.cat(products, 1).flatten(2)
     outputs = outputs.view(images, outputs.shape[1], -1, maps)
     return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
 
 
 @lru_cache(maxsize=64)
 def _transforms(height: int, window: int, stride: int) -> tuple[NDArray[np.float64], ...]:
-    """Of the rows [points, tiles * stride, H], the taps [points, stride, k], and the products [Y, points * tiles]."""
+    """Return three linear maps.
+
+    They are for the rows [points, tiles * stride, H], the taps [points, stride, k] and the products
+    [Y, points * tiles].
+    """
     taps, outputs = -(-window // stride), (height - window) // stride + 1
     tiles = -(-outputs // (_MOST_POINTS - taps + 1))
     per_tile = -(-outputs // tiles)
@@ -73,17 +77,17 @@ def _transforms(height: int, window: int, stride: int) -> tuple[NDArray[np.float
         powers = np.arange(terms)
         return np.asarray(np.sin(angles) ** powers * np.cos(angles) ** powers[::-1])
 
-    of_rows = np.zeros((points, tiles, stride, (tiles * per_tile + taps) * stride))
-    of_taps = np.zeros((points, stride, taps * stride))
-    of_products = np.zeros((tiles, per_tile, points, tiles))
+    for_rows = np.zeros((points, tiles, stride, (tiles * per_tile + taps) * stride))
+    for_taps = np.zeros((points, stride, taps * stride))
+    for_products = np.zeros((tiles, per_tile, points, tiles))
     for tile in range(tiles):
-        of_products[tile, :, :, tile] = evaluate(per_tile).T
+        for_products[tile, :, :, tile] = evaluate(per_tile).T
         for phase in range(stride):
             first = tile * per_tile * stride + phase
-            of_rows[:, tile, phase, first : first + points * stride : stride] = np.linalg.inv(evaluate(points)).T
-            of_taps[:, phase, phase::stride] = evaluate(taps)
+            for_rows[:, tile, phase, first : first + points * stride : stride] = np.linalg.inv(evaluate(points)).T
+            for_taps[:, phase, phase::stride] = evaluate(taps)
     return (
-        of_rows[..., :height].reshape(points, -1, height),
-        of_taps[..., :window],
-        of_products.reshape(-1, points * tiles)[:outputs],
+        for_rows[..., :height].reshape(points, -1, height),
+        for_taps[..., :window],
+        for_products.reshape(-1, points * tiles)[:outputs],
     )

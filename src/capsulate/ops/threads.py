@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate.ops.heap import keep_freed_memory
+from capsulate.ops.internals import TORCH_LIBRARY
 
 _VOTES_WORTH_A_SHARE = 200_000  # each share sets up its own copy of the weights
 _MOST_SHARES_PER_THREAD = 6
@@ -22,17 +23,18 @@ _MOST_SHARES_PER_THREAD = 6
 
 @cache
 def _openmp_parallel() -> int:
-    """The address of the function that runs a task on every thread, or 0."""
-    return ctypes.cast(getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", 0), ctypes.c_void_p).value or 0
+    """Return the address of the function that runs a task on every thread, or 0 if there is none."""
+    function = getattr(ctypes.CDLL(TORCH_LIBRARY), "GOMP_parallel", 0)
+    return ctypes.cast(function, ctypes.c_void_p).value or 0
 
 
 def flat(*tensors: Tensor) -> tuple[NDArray[np.float32], ...]:
-    """Contiguous tensors as the one-dimensional arrays that a kernel takes, over the same memory."""
+    """Return contiguous tensors as the one-dimensional arrays that a kernel takes, over the same memory."""
     return tuple([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
 def share_count(items: int, votes: int) -> int:
-    """Into how many even shares to split `items` that cast so many votes in all.
+    """Return into how many even shares to split `items` that cast so many votes in all.
 
     Several for each thread let a fast core take over from a slow one. Sums are kept by share and not by
     thread, so results repeat to the bit.

@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import at_least_float32
+from capsulate.ops.precision import at_least_float32
 
 
 def length(vectors: Tensor) -> Tensor:
-    """[..., D] to [...]."""
+    """Return the lengths [...] of vectors [..., D]."""
     return torch.linalg.vector_norm(vectors, dim=-1)  # type: ignore[no-any-return]
 
 

@@ -51,7 +51,7 @@ def register_variant(name: str, routing: Routing) -> None:
 
 
 def routing_for(variant: str | Routing, changes: Mapping[str, Any] | None = None) -> Routing:
-    """A variant's rule, with some of its fields changed."""
+    """Return a variant's rule, with some of its fields changed."""
     if isinstance(variant, str):
         if variant.lower() not in VARIANTS:
             load_plugins()

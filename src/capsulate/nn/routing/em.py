@@ -36,7 +36,8 @@ class EMRouting(Routing):
         beta_a = biases["beta_a"]
         beta_u = biases["beta_u"] if "beta_u" in biases else beta_a.detach()  # which the mean cost does not read
         em = constants_of(self, iterations, votes.poses.shape[-1], votes.parent_types, votes.children_per_parent)
-        if routed := em_in_one_pass(votes, em, beta_a, beta_u, self.across_positions):
+        routed = em_in_one_pass(votes, em, beta_a, beta_u, self.across_positions)
+        if routed is not None:
             return routed
 
         parents, tau = None, self.likelihood_weight
@@ -55,7 +56,7 @@ class EMRouting(Routing):
 
 
 def constants_of(rule: EMRouting, iterations: int, entries: int, parent_types: int, children_per_parent: int) -> EM:
-    """The rule in one layer, as the numbers that a kernel takes."""
+    """Return the rule in one layer, as the numbers that a kernel takes."""
     temperatures = [rule.inverse_temperature * (1 - rule.annealing**t) for t in range(1, iterations + 1)]
     # Gritzman (2019): the same average mass in every layer.
     scale = 100 * parent_types / children_per_parent if rule.cost == "scaled-mass" else 1

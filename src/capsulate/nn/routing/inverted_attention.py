@@ -32,4 +32,6 @@ class InvertedAttention(Routing):
             total = votes.combine() if poses is None else votes.attend(poses / math.sqrt(size))
             poses = F.layer_norm(total, [size], biases["scale"], biases["shift"])
         assert poses is not None
-        return poses, (poses * biases["readout"]).sum(-1) if self.activations else torch.zeros_like(poses[..., 0])
+        if not self.activations:
+            return poses, torch.zeros_like(poses[..., 0])
+        return poses, (poses * biases["readout"]).sum(-1)

@@ -37,20 +37,23 @@ class Routing(ABC):
 
     @property
     def biases(self) -> tuple[str, ...]:
-        """Names of the numbers that the layer learns for each parent type. They start at 0."""
+        """The names of the numbers that the layer learns for each parent type. They start at 0."""
         return ()
 
     def initial_weight(self, sizes: LayerSizes) -> Tensor:
-        """That which makes the votes. Matrix layers also take the shape [children, parents, child_size, any size]."""
+        """Return the weight that casts the votes, of shape `sizes.weight`.
+
+        Matrix layers also take the shape [children, parents, child_size, any size].
+        """
         return self.initial_weight_std * torch.randn(sizes.weight)
 
     def initial_parameters(self, sizes: LayerSizes) -> dict[str, Tensor]:
-        """Whatever else the layer learns for this rule, by name, and hands to `route`."""
+        """Return whatever else the layer learns for this rule, by name, and hands to `route`."""
         return {name: torch.zeros(sizes.parents) for name in self.biases}
 
     @abstractmethod
     def route(self, votes: Votes, iterations: int, biases: Mapping[str, Tensor]) -> tuple[Tensor, Tensor]:
-        """Parents' poses [N, Y, X, types, entries] and activation logits [N, Y, X, types].
+        """Return the parents' poses [N, Y, X, types, entries] and activation logits [N, Y, X, types].
 
         `biases` holds the present values of `initial_parameters`.
         """

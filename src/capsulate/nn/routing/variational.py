@@ -13,7 +13,7 @@ from capsulate.ops import Gaussians, Votes
 
 
 def digamma(x: Tensor) -> Tensor:
-    """ψ(x) for x ≥ 1, to 1e-7, in operations that ONNX has: three steps of the recurrence, then the series."""
+    """Return ψ(x) for x ≥ 1, to 1e-7, in operations that ONNX has: three steps of the recurrence, then the series."""
     y = x + 3
     z = 1 / (y * y)
     return y.log() - 0.5 / y - z * (1 / 12 - z * (1 / 120 - z / 252)) - 1 / x - 1 / (x + 1) - 1 / (x + 2)

@@ -4,14 +4,14 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsulate.ops.backend import CHILD_SIZE
 from capsulate.ops.dynamic_routing import cpu_kernels
-from capsulate.ops.simd.packs import LANES
+from capsulate.ops.dynamic_routing.fused import CHILD_SIZE
+from capsulate.ops.simd import LANES
 from capsulate.ops.threads import flat, launch, share_count
 
 
 def to_lanes(tensor: Tensor) -> Tensor:
-    """[N, parents, D] to [groups, parents, D, LANES]."""
+    """Turn [N, parents, D] into [groups, parents, D, LANES], with an image in each lane."""
     padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % LANES))
     return padded.view(len(padded) // LANES, LANES, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
 
@@ -22,6 +22,7 @@ def _parts(poses: Tensor, weight: Tensor) -> Tensor:
 
 
 def sum_from_lanes(parts: Tensor, images: int) -> Tensor:
+    """Sum the threads' parts [shares, groups, parents, D, LANES] to [N, parents, D]."""
     return parts.sum(0).permute(0, 3, 1, 2).flatten(0, 1)[:images].clone(memory_format=torch.contiguous_format)
 
 
@@ -39,10 +40,10 @@ def forward(poses: Tensor, weight: Tensor, agreed: Tensor | None) -> Tensor:
 def backward(poses: Tensor, weight: Tensor, agreed: Tensor | None, gradient: Tensor) -> list[Tensor]:
     if agreed is None:
         gradient = gradient / weight.shape[1]
-    gradients, of_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(poses, weight)
-    arguments = *_arguments(poses, weight, agreed), *flat(to_lanes(gradient)), flat(*gradients, of_agreed)
-    launch(cpu_kernels.backward, len(of_agreed), len(weight), *arguments)
-    return gradients if agreed is None else [*gradients, sum_from_lanes(of_agreed, len(poses))]
+    gradients, d_agreed = [torch.empty_like(poses), torch.empty_like(weight)], _parts(poses, weight)
+    arguments = *_arguments(poses, weight, agreed), *flat(to_lanes(gradient)), flat(*gradients, d_agreed)
+    launch(cpu_kernels.backward, len(d_agreed), len(weight), *arguments)
+    return gradients if agreed is None else [*gradients, sum_from_lanes(d_agreed, len(poses))]
 
 
 def warm_up(also_backward: bool) -> None:

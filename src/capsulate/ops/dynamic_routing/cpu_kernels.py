@@ -16,7 +16,7 @@ GROUPS = 16  # in a tile
 
 @inline
 def vote(pose, weight, entries, votes):
-    """votes [entries] = weight [entries, 8] @ pose [8]."""
+    """Set votes [entries] = weight [entries, 8] @ pose [8]."""
     for first in range(0, entries - 7, 8):
         total = pose[0] * weight[span(first, 8), 0]
         for inner in range(1, 8):
@@ -28,7 +28,7 @@ def vote(pose, weight, entries, votes):
 
 @inline
 def dot(votes, others, parents, size, products):
-    """products [parents] = Σ_d votes × others, both [parents * size]."""
+    """Set products [parents] = Σ_d votes × others, which are both [parents * size]."""
     for parent in range(parents):
         first, stop = parent * size, (parent + 1) * size
         four = zeros(4)
@@ -55,7 +55,7 @@ def softmax(logits, parents):
 
 @inline
 def add_scaled(target, scales, values, parents, size):
-    """target [parents * size] += scales [parents] × values [parents * size]."""
+    """Add scales [parents] × values [parents * size] to target [parents * size]."""
     for parent in range(parents):
         first, stop, scale = parent * size, (parent + 1) * size, scales[parent]
         for entry in range(first, stop - 3, 4):
@@ -97,7 +97,7 @@ def differentiate_softmax(pulls, assignments, parents):
 
 @inline
 def differentiate_votes(target, assignments, gradient, pulls, agreed, parents, size):
-    """target = assignment × gradient of the total + gradient of the logit × agreed."""
+    """Set target = assignment × gradient of the total + gradient of the logit × agreed."""
     for parent in range(parents):
         first, stop, assignment, pull = parent * size, (parent + 1) * size, assignments[parent], pulls[parent]
         for entry in range(first, stop - 3, 4):
@@ -116,15 +116,12 @@ def backward(share, start, stop, sizes, routed, poses, weight, agreed, total_gra
     entries, groups = parents * size, -(-images // LANES)
     owner = [np.empty(0, np.float32)]
     pose, votes = scratch(owner, GROUPS, (8,)), scratch(owner, entries)
-    assignments, pulls, routed_gradients = (
-        scratch(owner, parents),
-        scratch(owner, parents),
-        scratch(owner, GROUPS, (entries,)),
-    )
+    assignments, pulls = scratch(owner, parents), scratch(owner, parents)
+    routed_gradients = scratch(owner, GROUPS, (entries,))
     for tile in range(0, max(groups, 1), GROUPS):
         count = min(GROUPS, groups - tile)
-        of_totals = vectors(vectors(total_gradient, (entries,))[tile], (entries,))
-        of_votes = routed_gradients if routed else of_totals
+        d_totals = vectors(vectors(total_gradient, (entries,))[tile], (entries,))
+        d_votes = routed_gradients if routed else d_totals
         for child in range(start, stop):
             matrix = numbers(weight, (entries, 8))[child]
             for slot in range(count):
@@ -134,21 +131,21 @@ def backward(share, start, stop, sizes, routed, poses, weight, agreed, total_gra
                     earlier = vectors(agreed, (entries,))[tile + slot]
                     vote(pose[slot], matrix, entries, votes)
                     dot(votes, earlier, parents, size, assignments)
-                    dot(votes, of_totals[slot], parents, size, pulls)
+                    dot(votes, d_totals[slot], parents, size, pulls)
                     softmax(assignments, parents)
                     differentiate_softmax(pulls, assignments, parents)
                     add_scaled(
                         vectors(gradients[2], (groups, entries))[share, tile + slot], pulls, votes, parents, size
                     )
-                    differentiate_votes(of_votes[slot], assignments, of_totals[slot], pulls, earlier, parents, size)
-                of_pose = zeros(8)
+                    differentiate_votes(d_votes[slot], assignments, d_totals[slot], pulls, earlier, parents, size)
+                d_pose = zeros(8)
                 for entry in range(entries):
-                    of_pose += of_votes[slot, entry] * matrix[entry, span(0, 8)]
-                vectors(gradients[0], (children,))[lanes, child] = transpose(of_pose)
-            of_weight = vectors(gradients[1], (entries,))[child]
+                    d_pose += d_votes[slot, entry] * matrix[entry, span(0, 8)]
+                vectors(gradients[0], (children,))[lanes, child] = transpose(d_pose)
+            d_weight = vectors(gradients[1], (entries,))[child]
             for entry in range(entries):
                 by_lane = zeros(8)
                 for slot in range(count):
-                    by_lane += of_votes[slot, entry] * pose[slot, span(0, 8)]
-                of_weight[entry] = sum_each(by_lane) + (of_weight[entry] if tile else zeros(1))
+                    by_lane += d_votes[slot, entry] * pose[slot, span(0, 8)]
+                d_weight[entry] = sum_each(by_lane) + (d_weight[entry] if tile else zeros(1))
     release(owner)

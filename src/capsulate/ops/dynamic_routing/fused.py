@@ -1,4 +1,4 @@
-"""Dynamic routing as PyTorch operators, in front of the kernels in `cpu` and `gpu`.
+"""Dynamic routing as a PyTorch operator, in front of the kernels in `cpu` and `gpu`.
 
 A logit is the sum of a vote's agreements with all earlier outputs, which is its agreement with their sum.
 So a step needs no stored logits, only that sum, `agreed` [N, parents, D]:
@@ -13,28 +13,30 @@ Both modules have the same two functions, which take checked, contiguous float32
 `agreed` is None in the first iteration, where every assignment is 1 / parents.
 """
 
-from typing import Any
-
-import torch
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
-from capsulate.ops.backend import CHILD_SIZE, kernels
 from capsulate.ops.checks import kernel_input, require_shape
+from capsulate.ops.kernel import Kernel, Shape
+from capsulate.ops.trials import kernels
 from capsulate.ops.vectors import squash
 
+CHILD_SIZE = 8
 
-def route(poses: Tensor, weight: Tensor, iterations: int, backend: str) -> Tensor:
+
+def fused_routing(poses: Tensor, weight: Tensor, iterations: int, backend: str) -> Tensor:
     poses = poses.contiguous()
-    agreed = parents = squash(_step([poses, weight], backend))
+    [total] = _STEP([poses, weight], backend)
+    agreed = parents = squash(total)
     for _ in range(iterations - 1):
-        parents = squash(_step([poses, weight, agreed], backend))
+        [total] = _STEP([poses, weight, agreed], backend)
+        parents = squash(total)
         agreed = agreed + parents
     return parents
 
 
 def parent_shape(poses: Tensor, weight: Tensor) -> tuple[int, int, int]:
-    """(N, parents, D), or an error if these inputs do not fit together."""
+    """Return (N, parents, D), or raise an error if these inputs do not fit together."""
     if poses.ndim != 3 or weight.ndim != 4 or 0 in weight.shape:
         raise CapsulateError(
             "Dynamic routing takes poses [N, children, K] and a weight [children, parents, D, K], "
@@ -54,35 +56,18 @@ def _checked(inputs: list[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
     )
 
 
-@torch.library.custom_op("capsulate::dynamic_step", mutates_args=())
-def _step(inputs: list[Tensor], backend: str) -> Tensor:
-    total: Tensor = kernels("dynamic_routing", backend).forward(*_checked(inputs))
-    return total
+def _output_shapes(inputs: list[Tensor]) -> list[Shape]:
+    return [parent_shape(inputs[0], inputs[1])]
 
 
-@torch.library.custom_op("capsulate::dynamic_step_backward", mutates_args=())
-def _step_backward(inputs: list[Tensor], gradient: Tensor, backend: str) -> list[Tensor]:
-    gradient = kernel_input("gradient", gradient, parent_shape(inputs[0], inputs[1]), inputs[0].device)
-    return list(kernels("dynamic_routing", backend).backward(*_checked(inputs), gradient))
+def _forward(inputs: list[Tensor], backend: str) -> list[Tensor]:
+    return [kernels("dynamic_routing", backend).forward(*_checked(inputs))]
 
 
-@_step.register_fake
-def _(inputs: list[Tensor], backend: str) -> Tensor:
-    return inputs[0].new_empty(parent_shape(inputs[0], inputs[1]))
+def _backward(inputs: list[Tensor], saved: list[Tensor], d_results: list[Tensor], backend: str) -> list[Tensor]:
+    [shape] = _output_shapes(inputs)
+    d_total = kernel_input("gradient", d_results[0], shape, inputs[0].device)
+    return list(kernels("dynamic_routing", backend).backward(*_checked(inputs), d_total))
 
 
-@_step_backward.register_fake
-def _(inputs: list[Tensor], *_: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in inputs]
-
-
-def _save(ctx: Any, inputs: tuple[list[Tensor], str], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[0])
-    ctx.backend = inputs[1]
-
-
-def _differentiate(ctx: Any, gradient: Tensor) -> tuple[list[Tensor], None]:
-    return _step_backward(list(ctx.saved_tensors), gradient, ctx.backend), None
-
-
-_step.register_autograd(_differentiate, setup_context=_save)
+_STEP = Kernel("dynamic_step", _forward, _backward, _output_shapes)

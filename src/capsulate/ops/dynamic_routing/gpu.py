@@ -60,7 +60,7 @@ class _Step:
         kernels.sum_over_images[(self.child_blocks * self.parents,)](*self.tensors, d_weight, *self.sizes, **self.tile)
 
     def sum_over_children(self) -> Tensor:
-        """[N, parents, D]. Adding the chunks afterwards, unlike atomic additions, always rounds the same way."""
+        """Return [N, parents, D]. Adding the chunks afterwards, unlike atomic additions, always rounds alike."""
         programs = self.image_blocks * self.parents
         chunk = CHILDREN * max(2, cdiv(self.child_blocks * programs, ENOUGH_PROGRAMS))
         sums = self.poses.new_empty(cdiv(self.children, chunk), self.images, self.parents, self.size)

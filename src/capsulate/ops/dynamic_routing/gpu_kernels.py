@@ -26,7 +26,7 @@ def _dot(left, right, total=None):
 
 @triton.jit
 def _block(rows, row_count, first_column, column_count, row_stride, COLUMNS: tl.constexpr):
-    """(offsets, mask) of a block of a matrix."""
+    """Return the offsets and the mask of a block of a matrix."""
     columns = first_column + tl.arange(0, COLUMNS)
     offsets = rows.to(tl.int64)[:, None] * row_stride + columns[None, :]
     return offsets, (rows < row_count)[:, None] & (columns < column_count)[None, :]
@@ -46,21 +46,21 @@ def _store(pointer, block, values):
 
 @triton.jit
 def _child_block(image, first, sizes, CHILDREN: tl.constexpr, WIDTH: tl.constexpr):
-    """[images, children × WIDTH] of a tensor [N, children, WIDTH]."""
+    """Return the block [images, children × WIDTH] of a tensor [N, children, WIDTH]."""
     images, children, _, _ = sizes
     return _block(image, images, first * WIDTH, children * WIDTH, children * WIDTH, CHILDREN * WIDTH)
 
 
 @triton.jit
 def _parent_block(image, parent, sizes, SIZE: tl.constexpr):
-    """[images, D] of a tensor [N, parents, D]."""
+    """Return the block [images, D] of a tensor [N, parents, D]."""
     images, _, parents, size = sizes
     return _block(image, images, parent * size, (parent + 1) * size, parents * size, SIZE)
 
 
 @triton.jit
 def _weight_block(first, parent, sizes, CHILDREN: tl.constexpr, SIZE: tl.constexpr):
-    """[D, children × 8] of the weight."""
+    """Return the block [D, children × 8] of the weight."""
     _, children, parents, size = sizes
     entry, column = tl.arange(0, SIZE)[:, None], tl.arange(0, CHILDREN * CHILD_SIZE)[None, :]
     child = first + column // CHILD_SIZE
@@ -70,19 +70,19 @@ def _weight_block(first, parent, sizes, CHILDREN: tl.constexpr, SIZE: tl.constex
 
 @triton.jit
 def _by_child(values):
-    """[images, children × 8] to [images, children, 8]."""
+    """Reshape [images, children × 8] to [images, children, 8]."""
     return tl.reshape(values, (values.shape[0], values.shape[1] // CHILD_SIZE, CHILD_SIZE))
 
 
 @triton.jit
 def _agreement(poses, projection):
-    """[images, children]: each vote's product with the vector that was projected."""
+    """Return each vote's product with the vector that was projected, [images, children]."""
     return tl.sum(_by_child(poses * projection), 2)
 
 
 @triton.jit
 def _scale(values, factors):
-    """[images, children × 8] times one factor for each child, [images, children]."""
+    """Multiply [images, children × 8] by one factor for each child, [images, children]."""
     return tl.reshape(_by_child(values) * factors[:, :, None], values.shape)
 
 
@@ -103,7 +103,7 @@ def sum_over_parents(
     images, children, parents, size,
     IMAGES: tl.constexpr, CHILDREN: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """One online softmax over the parents, for a block of children and images.
+    """Run one online softmax over the parents, for a block of children and images.
 
     With `agreed` it gives each child's normaliser, the logsumexp of its logits. With `d_total` it gives the poses'
     gradient. With both it also gives each child's baseline, the mean of its assignments' gradients under them.
@@ -149,7 +149,7 @@ def sum_over_children(
     images, children, parents, size, chunk,
     IMAGES: tl.constexpr, CHILDREN: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """[chunks, N, parents, D]: the votes of `chunk` children for one parent, summed for a block of images.
+    """Sum the votes of `chunk` children for one parent and a block of images, into [chunks, N, parents, D].
 
     Weighted by their assignments they give the total. With `d_total` they are weighted by their logits' gradients,
     and give the gradient of `agreed`.
@@ -180,7 +180,7 @@ def sum_over_images(
     images, children, parents, size,
     IMAGES: tl.constexpr, CHILDREN: tl.constexpr, SIZE: tl.constexpr,
 ):  # fmt: skip
-    """The weight's gradient for one parent and a block of children, kept in registers over the whole batch."""
+    """Sum the weight's gradient for one parent and a block of children, in registers over the whole batch."""
     sizes = (images, children, parents, size)
     parent, first = tl.program_id(0) % parents, tl.program_id(0) // parents * CHILDREN
     weight_block = _weight_block(first, parent, sizes, CHILDREN, SIZE)

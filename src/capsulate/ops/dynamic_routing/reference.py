@@ -3,11 +3,11 @@
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import report_assignments
+from capsulate.ops.assignments import report_assignments
 from capsulate.ops.vectors import squash
 
 
-def route(poses: Tensor, weight: Tensor, iterations: int) -> Tensor:
+def reference_routing(poses: Tensor, weight: Tensor, iterations: int) -> Tensor:
     with torch.autocast(poses.device.type, enabled=False):
         votes = torch.einsum("nik,ijdk->njid", poses, weight).contiguous()
         logits = torch.zeros_like(votes[..., 0])

@@ -9,11 +9,12 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsulate.ops.em_layer import EM, cpu_kernels
+from capsulate.ops.em_layer import cpu_kernels
+from capsulate.ops.em_layer.constants import EM, RECORD
 from capsulate.ops.em_routing.cpu import children_of
-from capsulate.ops.em_routing.step import Window, children_per_parent
-from capsulate.ops.simd.packs import LANES
+from capsulate.ops.simd import LANES
 from capsulate.ops.threads import flat, launch, share_count
+from capsulate.ops.windows import Window, children_per_parent
 
 
 def _arguments(inputs: Sequence[Tensor], window: Window, em: EM) -> tuple[object, ...]:
@@ -27,32 +28,35 @@ def _shares(items: int, inputs: Sequence[Tensor], window: Window, em: EM, logits
     return share_count(items, children_per_parent(inputs[0], inputs[2], window) * logits.numel() * len(em.temperatures))
 
 
-def forward(inputs: Sequence[Tensor], window: Window, em: EM, records: bool) -> tuple[Tensor, Tensor, Tensor]:
-    """The parents' poses and logits and, if it `records`, what `backward` needs."""
-    (images, height, width, _, _), types = inputs[0].shape, inputs[2].shape[1]
+def forward(inputs: Sequence[Tensor], window: Window, em: EM, keep_record: bool) -> tuple[Tensor, Tensor, Tensor]:
+    """Return the parents' poses and logits, and the record for `backward`, which is empty unless it is kept."""
+    images, height, width, _, _ = inputs[0].shape
     rows, columns = window.parent_grid(height, width)
-    windows, lanes = images * rows * columns, types + -types % LANES
-    poses, logits = (inputs[0].new_empty(images, rows, columns, types, *entries) for entries in ([16], []))
-    record = poses.new_empty(windows * records, len(em.temperatures), cpu_kernels.RECORD, lanes)
+    windows, types = images * rows * columns, inputs[2].shape[1]
+    poses = inputs[0].new_empty(images, rows, columns, types, 16)
+    logits = poses.new_empty(images, rows, columns, types)
+    record = poses.new_empty(windows if keep_record else 0, len(em.temperatures), RECORD, types + -types % LANES)
     arguments = *_arguments(inputs, window, em), *flat(record), flat(poses, logits)
     launch(cpu_kernels.forward, _shares(windows, inputs, window, em, logits), windows, *arguments)
     return poses, logits, record
 
 
 def backward(
-    inputs: Sequence[Tensor], window: Window, em: EM, record: Tensor, of_poses: Tensor, of_logits: Tensor
+    inputs: Sequence[Tensor], window: Window, em: EM, record: Tensor, d_poses: Tensor, d_logits: Tensor
 ) -> list[Tensor]:
-    shares = _shares(len(of_poses), inputs, window, em, of_logits)
-    of_children = [torch.empty_like(each) for each in inputs[:2]]
-    parts = [each.new_empty(shares, *each.shape) for each in inputs[2:]]
-    arguments = *_arguments(inputs, window, em), *flat(record), flat(of_poses, of_logits), flat(*of_children, *parts)
-    launch(cpu_kernels.backward, shares, len(of_poses), *arguments)
-    return [*of_children, *(each.sum(0) for each in parts)]
+    """Return the gradient of each input, given those of the parents' poses and logits."""
+    images = len(d_poses)
+    shares = _shares(images, inputs, window, em, d_logits)
+    d_children = [torch.empty_like(tensor) for tensor in inputs[:2]]
+    parts = [parameter.new_empty(shares, *parameter.shape) for parameter in inputs[2:]]
+    arguments = *_arguments(inputs, window, em), *flat(record), flat(d_poses, d_logits), flat(*d_children, *parts)
+    launch(cpu_kernels.backward, shares, images, *arguments)
+    return [*d_children, *(part.sum(0) for part in parts)]
 
 
 def warm_up(also_backward: bool) -> None:
     shapes = (1, 1, 1, 1, 16), (1, 1, 1, 1), (1, 1, 4, 4), (1,), (1,)
     inputs, em = [torch.ones(shape, dtype=torch.float32) for shape in shapes], EM(1, 1, 1, 1, [1])
-    poses, logits, record = forward(inputs, Window(), em, True)
+    poses, logits, record = forward(inputs, Window(), em, keep_record=True)
     if also_backward:
         backward(inputs, Window(), em, record, poses, logits)

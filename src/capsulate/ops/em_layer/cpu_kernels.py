@@ -7,13 +7,12 @@ from collections import namedtuple
 
 import numpy as np
 
+from capsulate.ops.em_layer.constants import RECORD
 from capsulate.ops.em_routing import cpu_gradients as back, cpu_tile as work, cpu_windows as walk
 from capsulate.ops.em_routing.cpu_tile import LOWEST, TILE, Parents, Sums, per_parent, tile_at
 from capsulate.ops.simd.compiler import inline, kernel
 from capsulate.ops.simd.grids import release, scratch, span, vectors
 from capsulate.ops.simd.packs import exp, fold, log, maximum, zeros
-
-RECORD = 34  # vectors for a block
 
 # `beta_a`, `beta_u` and `absent`, which is LOWEST in the unused lanes, are [blocks].
 Rule = namedtuple("Rule", ["floor", "tau", "fixed_cost", "cost_of_mass", "beta_a", "beta_u", "absent"])
@@ -30,7 +29,7 @@ def prepare_rule(owner, layer, constants, biases):
 
 @inline
 def recorded(rows):
-    """Moments and Σ log σ, as views of [RECORD, blocks]."""
+    """Return the moments and Σ log σ, as views of [RECORD, blocks]."""
     return Sums(rows[0], vectors(rows[1], (16,)), vectors(rows[17], (16,))), rows[33]
 
 
@@ -47,7 +46,7 @@ def activation_logit(rule, temperature, mass, log_sigma, block):
 
 @inline
 def fit_gaussians(rule, temperature, rows, parents, blocks):
-    """Set their bias and precision."""
+    """Set the parents' bias and precision."""
     moments, log_sigma = recorded(rows)
     for block in range(blocks):
         logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
@@ -108,13 +107,13 @@ def slopes_at(rows):
 
 
 @inline
-def differentiate_gaussians(rule, temperature, rows, parents, of_rows, blocks):
-    """From `differentiate_scores`' sums to the gradients of logit, mean, variance and Σ log σ, all in `of_rows`."""
-    (moments, log_sigma), (sums, of_log_sigma) = recorded(rows), recorded(of_rows)
+def differentiate_gaussians(rule, temperature, rows, parents, d_rows, blocks):
+    """Turn the sums of `differentiate_scores` into the gradients of logit, mean, variance and Σ log σ in `d_rows`."""
+    (moments, log_sigma), (sums, d_log_sigma) = recorded(rows), recorded(d_rows)
     back.differentiate_parents(sums, parents, blocks)
     for block in range(blocks):
         logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
-        of_log_sigma[block] = -rule.tau * sums.mass[block]
+        d_log_sigma[block] = -rule.tau * sums.mass[block]
         sums.mass[block] *= exp(log_sigmoid(0.0 - logit))
         for entry in range(16):
             precision = parents.precision[block, entry]
@@ -122,17 +121,17 @@ def differentiate_gaussians(rule, temperature, rows, parents, of_rows, blocks):
 
 
 @inline
-def differentiate_logit(rule, temperature, rows, of_rows, of_biases, blocks):
+def differentiate_logit(rule, temperature, rows, d_rows, d_biases, blocks):
     """Pass the gradients of logit and Σ log σ on to the biases [2, blocks], mass and variance."""
-    (moments, log_sigma), (gradients, of_log_sigma) = recorded(rows), recorded(of_rows)
+    (moments, log_sigma), (gradients, d_log_sigma) = recorded(rows), recorded(d_rows)
     for block in range(blocks):
-        of_cost, weight = -temperature * gradients.mass[block], rule.cost_of_mass * moments.mass[block]
-        of_biases[0, block] -= of_cost
-        of_biases[1, block] += 16.0 * weight * of_cost
-        gradients.mass[block] = of_cost * rule.cost_of_mass * (16.0 * rule.beta_u[block] + log_sigma[block])
-        of_logs = 0.5 * (of_log_sigma[block] + of_cost * (rule.fixed_cost + weight))
+        d_cost, weight = -temperature * gradients.mass[block], rule.cost_of_mass * moments.mass[block]
+        d_biases[0, block] -= d_cost
+        d_biases[1, block] += 16.0 * weight * d_cost
+        gradients.mass[block] = d_cost * rule.cost_of_mass * (16.0 * rule.beta_u[block] + log_sigma[block])
+        d_logs = 0.5 * (d_log_sigma[block] + d_cost * (rule.fixed_cost + weight))
         for entry in range(16):
-            gradients.scatter[block, entry] += of_logs / (moments.scatter[block, entry] + rule.floor)
+            gradients.scatter[block, entry] += d_logs / (moments.scatter[block, entry] + rule.floor)
 
 
 @inline
@@ -145,23 +144,23 @@ def differentiate_assignments(tile, mean, slopes, parents, sums):
 
 
 @inline
-def differentiate_votes(tiles, slot, last, means, precisions, of_rows):
-    """Each vote's gradient through all the iterations, and the expected pulls of the first."""
-    tile, even = tile_at(tiles, slot, 0), slopes_at(of_rows[0])
+def differentiate_votes(tiles, slot, last, means, precisions, d_rows):
+    """Find each vote's gradient through all the iterations, and the expected pulls of the first."""
+    tile, even = tile_at(tiles, slot, 0), slopes_at(d_rows[0])
     if last:
         back.pull(tile, None, even)
         second = tile_at(tiles, slot, 1)
-        back.differentiate_even_and_routed_votes(second, even, means[1], slopes_at(of_rows[1]), precisions[0])
+        back.differentiate_even_and_routed_votes(second, even, means[1], slopes_at(d_rows[1]), precisions[0])
     else:
         back.differentiate_even_votes(tile, even)
     back.expect(tile)
     for t in range(2, last + 1):
         earlier = Parents(None, means[t - 1], precisions[t - 1])
-        back.differentiate_routed_votes(tile_at(tiles, slot, t), means[t], slopes_at(of_rows[t]), earlier)
+        back.differentiate_routed_votes(tile_at(tiles, slot, t), means[t], slopes_at(d_rows[t]), earlier)
 
 
 @kernel("the gradient of EM routing")
-def backward(share, start, stop, sizes, table, inputs, constants, temperatures, biases, record, of_outputs, of_inputs):
+def backward(share, start, stop, sizes, table, inputs, constants, temperatures, biases, record, d_outputs, d_inputs):
     """Write the gradients for images start to stop. Those of weight and biases are their part, in row `share`.
 
     The iterations are undone from the last, each as far as its slopes. The first is then left with every vote's whole
@@ -170,9 +169,9 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
     owner = [np.empty(0, np.float32)]
     layer = walk.prepare(owner, *sizes, inputs)
     types, blocks, last = layer.parent_types, layer.blocks, len(temperatures) - 1
-    rule, gradients = prepare_rule(owner, layer, constants, biases), walk.prepare_gradients(owner, layer, of_inputs)
+    rule, gradients = prepare_rule(owner, layer, constants, biases), walk.prepare_gradients(owner, layer, d_inputs)
     tiles = work.new_tiles(owner, blocks, -(-table.shape[1] // TILE) if last else 1, last + 1, 1.0, last < 2)
-    of_rows, of_biases = scratch(owner, last + 1, (RECORD, blocks)), scratch(owner, 2, (blocks,))
+    d_rows, d_biases = scratch(owner, last + 1, (RECORD, blocks)), scratch(owner, 2, (blocks,))
     bias, precisions = scratch(owner, blocks), scratch(owner, last + 1, (blocks, 16))
     means = scratch(owner, last + 1, (blocks, 16))  # like the votes, as offsets from the first
     for index in range(start * len(table), stop * len(table)):
@@ -181,18 +180,18 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
             walk.clear_children(layer, gradients, image)
         rows = vectors(record, (last + 1, RECORD, blocks))[index]
         for row in range((last + 1) * RECORD * blocks):
-            vectors(of_rows, ())[row] = 0.0
-        walk.to_lanes(of_outputs[0], index, types, slopes_at(of_rows[last]).linear)
-        walk.read_singles(of_outputs[1], index, types, slopes_at(of_rows[last]).constant)
+            vectors(d_rows, ())[row] = 0.0
+        walk.to_lanes(d_outputs[0], index, types, slopes_at(d_rows[last]).linear)
+        walk.read_singles(d_outputs[1], index, types, slopes_at(d_rows[last]).constant)
         origin = recorded(rows[0])[0].mean
         for t in range(1, last + 1):
             for entry in range(16 * blocks):
                 vectors(means[t], ())[entry] = vectors(rows[t, 1], ())[entry] - vectors(origin, ())[entry]
         for t in range(last, -1, -1):
-            slopes, earlier = slopes_at(of_rows[t]), max(t - 1, 0)
-            differentiate_logit(rule, temperatures[t], rows[t], of_rows[t], of_biases, blocks)
+            slopes, earlier = slopes_at(d_rows[t]), max(t - 1, 0)
+            differentiate_logit(rule, temperatures[t], rows[t], d_rows[t], d_biases, blocks)
             back.find_slopes(slopes, recorded(rows[t])[0], blocks, 1.0 if t else 1 / types)
-            parents, sums = Parents(bias, means[earlier], precisions[earlier]), recorded(of_rows[earlier])[0]
+            parents, sums = Parents(bias, means[earlier], precisions[earlier]), recorded(d_rows[earlier])[0]
             if t:
                 fit_gaussians(rule, temperatures[earlier], rows[earlier], parents, blocks)
             for first in range(0, table.shape[1], TILE):
@@ -205,12 +204,12 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
                 elif t:
                     differentiate_assignments(tile, means[t], slopes, Parents(bias, None, parents.precision), sums)
                 else:
-                    differentiate_votes(tiles, slot, last, means, precisions, of_rows)
+                    differentiate_votes(tiles, slot, last, means, precisions, d_rows)
                     walk.differentiate_casting(layer, tile, gradients, image, table, window, first)
                 walk.differentiate_activations(tile, gradients, image, table, window, first)
             if t:
-                differentiate_gaussians(rule, temperatures[earlier], rows[earlier], parents, of_rows[earlier], blocks)
-    walk.write_weight_gradient(layer, gradients.weight, of_inputs[2], share)
-    walk.write_singles(of_biases[0], of_inputs[3], share, types)
-    walk.write_singles(of_biases[1], of_inputs[4], share, types)
+                differentiate_gaussians(rule, temperatures[earlier], rows[earlier], parents, d_rows[earlier], blocks)
+    walk.write_weight_gradient(layer, gradients.weight, d_inputs[2], share)
+    walk.write_singles(d_biases[0], d_inputs[3], share, types)
+    walk.write_singles(d_biases[1], d_inputs[4], share, types)
     release(owner)

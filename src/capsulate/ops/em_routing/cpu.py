@@ -9,15 +9,16 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate.ops.em_routing import cpu_kernels
-from capsulate.ops.em_routing.step import Gaussians, Moments, Window, children_per_parent
+from capsulate.ops.em_routing.step import Gaussians, Moments
 from capsulate.ops.threads import flat, launch, share_count
+from capsulate.ops.windows import Window, children_per_parent
 
 _UNUSED = flat(*torch.empty(3, 0, dtype=torch.float32, device="cpu"))
 
 
 @lru_cache(maxsize=64)
 def _geometry(window: Window, height: int, width: int, types: int) -> tuple[NDArray[np.int64], NDArray[np.float32]]:
-    """The children under each window [windows, children], and in a class layer each child's coordinates."""
+    """Return the children under each window [windows, children], and in a class layer each child's coordinates."""
     positions = window.positions(height, width, torch.device("cpu")).flatten(0, 1).numpy()
     table = (positions[..., None] * types + np.arange(types)).reshape(len(positions), -1)
     if window.size:
@@ -27,7 +28,7 @@ def _geometry(window: Window, height: int, width: int, types: int) -> tuple[NDAr
 
 
 def children_of(poses: Tensor, activations: Tensor, weight: Tensor, window: Window) -> tuple[Any, ...]:
-    """What every kernel starts with: (parent types, children in an image), the windows' table, and the inputs."""
+    """Return a kernel's first arguments: (parent types, children in an image), the windows' table and the inputs."""
     _, height, width, types, _ = poses.shape
     table, coordinates = _geometry(window, height, width, types)
     return (weight.shape[1], height * width * types), table, (*flat(poses, activations, weight), coordinates)
@@ -68,13 +69,13 @@ def backward(
     moments: Moments,
     gradients: Moments,
 ) -> list[Tensor]:
-    of_children = torch.empty_like(poses), torch.empty_like(activations)
-    of_weight = weight.new_empty(_shares(len(poses), poses, weight, window, moments), *weight.shape)
-    of_parents = [torch.empty_like(tensor) for tensor in parents or ()]
+    d_children = torch.empty_like(poses), torch.empty_like(activations)
+    d_weight = weight.new_empty(_shares(len(poses), poses, weight, window, moments), *weight.shape)
+    d_parents = [torch.empty_like(tensor) for tensor in parents or ()]
     arguments = *_arguments(poses, activations, weight, window, parents, across), flat(*moments), flat(*gradients)
-    gaussians = flat(of_parents[2], *of_parents[:2]) if parents else _UNUSED
-    launch(cpu_kernels.backward, len(of_weight), len(poses), *arguments, flat(*of_children, of_weight), gaussians)
-    return [*of_children, of_weight.sum(0), *of_parents]
+    gaussians = flat(d_parents[2], *d_parents[:2]) if parents else _UNUSED
+    launch(cpu_kernels.backward, len(d_weight), len(poses), *arguments, flat(*d_children, d_weight), gaussians)
+    return [*d_children, d_weight.sum(0), *d_parents]
 
 
 def warm_up(also_backward: bool) -> None:

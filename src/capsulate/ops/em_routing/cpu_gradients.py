@@ -76,7 +76,7 @@ def differentiate_scores(tile, parents, sums):
 
 @inline
 def differentiate_parents(sums, parents, blocks):
-    """From Σ g e and Σ g e² to the gradients of mean and precision."""
+    """Turn Σ g e and Σ g e² into the gradients of mean and precision."""
     for block in range(blocks):
         for entry in range(16):
             sums.mean[block, entry] *= parents.precision[block, entry]
@@ -117,7 +117,7 @@ def differentiate_routed_votes(tile, mean, slopes, parents):
 
 @inline
 def differentiate_even_and_routed_votes(tile, even, mean, slopes, precisions):
-    """The two above at once, for offsets from the mean of the even iteration, which is the parents' too."""
+    """Do the two above at once, for offsets from the mean of the even iteration, which is the parents' too."""
     for block in range(tile.blocks):
         for pair in range(8):
             entries = span(2 * pair, 2)
@@ -140,7 +140,7 @@ def differentiate_even_and_routed_votes(tile, even, mean, slopes, precisions):
 
 @inline
 def differentiate_weight(tile, gradient, first):
-    """gradient [blocks, first + child, 16] += activation × poseᵀ @ vote gradient. It spoils the tile's poses."""
+    """Add activation × poseᵀ @ vote gradient to gradient [blocks, first + child, 16]. It spoils the tile's poses."""
     for child in range(TILE):
         tile.poses[child, span(0, 2)] *= tile.activations[child]
     poses = numbers(tile.poses, (4, 4))

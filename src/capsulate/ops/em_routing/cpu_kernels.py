@@ -11,7 +11,7 @@ from capsulate.ops.simd.packs import exp, maximum
 
 @inline
 def read_parents(arrays, index, types, target, unused=0.0):
-    """One position of arrays [..., types] and twice [..., types, 16], into lanes."""
+    """Read one position of arrays [..., types] and twice [..., types, 16] into lanes."""
     walk.read_singles(arrays[0], index, types, target[0], unused)
     walk.to_lanes(arrays[1], index, types, target[1])
     walk.to_lanes(arrays[2], index, types, target[2])
@@ -27,7 +27,7 @@ def write_and_clear(sums, arrays, index, layer):
 
 @inline
 def forget_rivals(rivals, children):
-    """[children, 3]: `top`, `total` and `expected` of each child over all of its windows."""
+    """Reset rivals [children, 3], which hold `top`, `total` and `expected` of each child over all of its windows."""
     for child in range(children):
         rivals[child, 0] = LOWEST
         rivals[child, span(1, 2)] = 0.0
@@ -88,7 +88,7 @@ def forward(share, start, stop, sizes, table, inputs, gaussians, moments):
 
 @inline
 def differentiate_softmax(rivals, across, tile, table, window, first, mean, slopes, parents, sums):
-    """Across positions, the softmax needs each child's expected pull over all its windows."""
+    """Set the votes' gradients. Across positions, that needs each child's expected pull over all its windows."""
     if across:
         for slot in range(min(TILE, table.shape[1] - first)):
             met = rivals[table[window, first + slot]]
@@ -101,12 +101,12 @@ def differentiate_softmax(rivals, across, tile, table, window, first, mean, slop
 
 
 @kernel("the gradient of a step of EM routing")
-def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, of_outputs, of_inputs, of_gaussians):
+def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, d_outputs, d_inputs, d_gaussians):
     """Write the gradients for images start to stop. That of the weight is their part of the sum, in row `share`."""
     types, children, routed, across = sizes
     owner = [np.empty(0, np.float32)]
     layer, rivals = walk.prepare(owner, types, children, inputs), scratch(owner, children * across, (3,))
-    gradients, blocks = walk.prepare_gradients(owner, layer, of_inputs), layer.blocks
+    gradients, blocks = walk.prepare_gradients(owner, layer, d_inputs), layer.blocks
     tile = work.tile_at(work.new_tiles(owner, blocks, 1, 1, 1.0, not routed), 0, 0)
     parents, sums = Parents(*per_parent(owner, blocks)), Sums(*per_parent(owner, blocks))
     moments, slopes = Sums(*per_parent(owner, blocks)), back.Slopes(*per_parent(owner, blocks))
@@ -117,7 +117,7 @@ def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, of_ou
             for window in range(len(table)):
                 index = image * len(table) + window
                 read_parents(outputs, index, types, moments)
-                read_parents(of_outputs, index, types, slopes)
+                read_parents(d_outputs, index, types, slopes)
                 back.find_slopes(slopes, moments, blocks, 1.0 if routed else 1 / types)
                 if routed:
                     read_parents(gaussians, index, types, parents, LOWEST)
@@ -143,6 +143,6 @@ def backward(share, start, stop, sizes, table, inputs, gaussians, outputs, of_ou
                     walk.differentiate_casting(layer, tile, gradients, image, table, window, first)
                 if final and routed:
                     back.differentiate_parents(sums, parents, blocks)
-                    write_and_clear(sums, of_gaussians, index, layer)
-    walk.write_weight_gradient(layer, gradients.weight, of_inputs[2], share)
+                    write_and_clear(sums, d_gaussians, index, layer)
+    walk.write_weight_gradient(layer, gradients.weight, d_inputs[2], share)
     release(owner)

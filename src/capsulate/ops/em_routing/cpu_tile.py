@@ -37,7 +37,7 @@ Sums = namedtuple("Sums", ["mass", "mean", "scatter"])
 
 @inline
 def new_tiles(owner, blocks, slots, iterations, even, in_place=True):
-    """Room to keep the votes of several tiles, and their assignments in each iteration, which start as `even`.
+    """Return room for the votes of several tiles, and their assignments in each iteration, which start as `even`.
 
     Gradients `in_place` overwrite their votes, which keeps a tile's work within the first-level cache.
     """
@@ -93,7 +93,7 @@ def offset_of(votes, mean, block, entries):
 
 @inline
 def vote(tile, weight, block, origin):
-    """V = pose @ weight − origin, for weight [TILE, 16]."""
+    """Cast the votes V = pose @ weight − origin, for weight [TILE, 16]."""
     poses = numbers(tile.poses, (4, 4))
     for child in range(TILE):
         for half in range(2):
@@ -107,7 +107,7 @@ def vote(tile, weight, block, origin):
 
 @inline
 def score(tile, parents):
-    """The softmax over parent types, but for its division by `total`."""
+    """Take the softmax over parent types, but for its division by `total`."""
     top, total = zeros(TILE) + LOWEST, zeros(TILE)
     children = span(0, TILE)
     for block in range(tile.blocks):
@@ -160,7 +160,7 @@ def accumulate(tile, sums, block):
 
 @inline
 def divide_by_mass(sums, blocks):
-    """From the exact mean and scatter to the mean and variance that divide by mass + MASS_EPSILON."""
+    """Turn the exact mean and scatter into the mean and variance that divide by mass + MASS_EPSILON."""
     for block in range(blocks):
         mass = sums.mass[block]
         share = 1.0 / (mass + MASS_EPSILON)

@@ -29,7 +29,7 @@ Gradients = namedtuple("Gradients", ["poses", "activations", "weight"])  # shape
 
 @inline
 def to_lanes(source, index, types, target):
-    """From the flat array [..., types, 16] at `index` to [blocks, 16]."""
+    """Copy the flat array [..., types, 16] at `index` to [blocks, 16]."""
     rows = vectors(source, (types, 2))[index]
     for block in range(-(-types // LANES)):
         for half in range(2):
@@ -48,7 +48,7 @@ def from_lanes(source, target, index, types):
 
 @inline
 def read_singles(source, index, types, target, unused=0.0):
-    """From the flat array [..., types] at `index` to [blocks]."""
+    """Copy the flat array [..., types] at `index` to [blocks]."""
     target[(types - 1) // LANES] = unused
     for parent in range(types):
         numbers(target, ())[parent] = numbers(source, (types,))[index, parent]
@@ -88,7 +88,7 @@ def prepare_gradients(owner, layer, arrays):
 
 @inline
 def cast_tile(layer, tile, origin, image, table, window, first):
-    """The votes of the children from `first` on. `table` [windows, children] lists them by their index in an image."""
+    """Cast the votes of the children from `first` on. `table` [windows, children] has their indices in an image."""
     count = min(TILE, table.shape[1] - first)
     for slot in range(TILE):
         child = table[window, first + min(slot, count - 1)]
@@ -116,7 +116,7 @@ def differentiate_activations(tile, gradients, image, table, window, first):
 
 @inline
 def differentiate_casting(layer, tile, gradients, image, table, window, first):
-    """From the tile's vote gradients to those of the weight and the poses."""
+    """Pass the tile's vote gradients on to those of the weight and the poses."""
     matrix = first % layer.matrices
     back.differentiate_weight(tile, gradients.weight, matrix)
     back.differentiate_poses(tile, layer.weight, matrix)
@@ -126,7 +126,7 @@ def differentiate_casting(layer, tile, gradients, image, table, window, first):
 
 @inline
 def write_weight_gradient(layer, lanes, target, share):
-    """The rows that wrapped round are added to their own first."""
+    """Write row `share` of the target, after adding the rows that wrapped round to their own."""
     for matrix in range(layer.matrices + TILE - 1, layer.matrices - 1, -1):
         for block in range(layer.blocks):
             lanes[block, matrix % layer.matrices, span(0, 16)] += lanes[block, matrix, span(0, 16)]

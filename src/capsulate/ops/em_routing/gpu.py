@@ -10,7 +10,8 @@ from torch import Tensor
 from triton import cdiv, next_power_of_2
 
 from capsulate.ops.em_routing import gpu_kernels as kernels
-from capsulate.ops.em_routing.step import Gaussians, Moments, Window, children_per_parent, parent_shape
+from capsulate.ops.em_routing.step import Gaussians, Moments
+from capsulate.ops.windows import Window, children_per_parent, parent_shape
 
 WARP = 32
 # More warps would leave each thread too few registers.
@@ -102,7 +103,7 @@ class _Layer:
         self.site_tile = self.tile(warps=1 if self.sites >= ENOUGH_PROGRAMS else MAX_WARPS)
 
     def tile(self, warps: int) -> dict[str, int]:
-        """One child and parent for each thread, in more warps if the parents need them."""
+        """Return launch options that give each thread one child and parent, in more warps if the parents need them."""
         threads = max(warps * WARP, self.padded_parents)
         return {
             "CHILDREN": threads // self.padded_parents,
@@ -115,7 +116,7 @@ class _Layer:
         return self.poses.new_empty(*self.grid, self.parent_types, *entries)
 
     def per_window(self, like: Tensor) -> Tensor:
-        """Room for a value of `like` [N, H, W, child types, ...] in every window that sees it."""
+        """Return room for a value of `like` [N, H, W, child types, ...] in every window that sees it."""
         return like.new_empty((self.sites, self.children, *like.shape[4:]) if self.window.size else like.shape)
 
     def fold(self, windows: Tensor, like: Tensor, *, logsumexp: bool = False) -> Tensor:
@@ -130,7 +131,7 @@ class _Layer:
         return children
 
     def normalisers(self, parents: Gaussians) -> Tensor:
-        """[N, H, W, child types]: the logsumexp of each child's scores at all the sites that see it."""
+        """Return the logsumexp of each child's scores at all the sites that see it, [N, H, W, child types]."""
         poses, activations, weight = self.inputs
         windows = self.per_window(activations)
         kernels.window_normalisers[(self.sites,)](poses, weight, *parents, windows, *self.sizes, **self.site_tile)

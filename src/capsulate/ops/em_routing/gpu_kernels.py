@@ -28,7 +28,7 @@ kernel = triton.jit(do_not_specialize=["height", "width", "types", "parent_types
 
 @triton.jit
 def _along(AXIS: tl.constexpr, SIZE: tl.constexpr):
-    """0 to SIZE − 1 along one axis of a tile."""
+    """Return 0 to SIZE − 1 along one axis of a tile."""
     # Seeing contiguous words, Triton would spread a matrix over several threads to load it as vectors.
     indices = tl.max_contiguous(tl.arange(0, SIZE), 1)
     for axis in tl.static_range(5):
@@ -44,7 +44,7 @@ def _entries(FIRST: tl.constexpr, SECOND: tl.constexpr):
 
 @triton.jit
 def _zero_matrices(like, FIRST: tl.constexpr, SECOND: tl.constexpr):
-    """A 4×4 matrix along these axes for each thread."""
+    """Return a 4×4 matrix of zeros along these axes for each thread."""
     return tl.zeros_like(like + _entries(FIRST, SECOND)).to(tl.float32)
 
 
@@ -55,13 +55,13 @@ def _sum(values, AXIS: tl.constexpr):
 
 @triton.jit
 def _tile(CHILDREN: tl.constexpr, PARENTS: tl.constexpr):
-    """Each thread's child and parent. Loads through them share one layout, so nothing moves between threads."""
+    """Return each thread's child and parent. Loads through them share a layout, so nothing moves between threads."""
     return tl.broadcast(_along(CHILD, CHILDREN), _along(PARENT, PARENTS))
 
 
 @triton.jit
 def _window(layer):
-    """(children under a site, weight rows, rows of sites, columns of sites)."""
+    """Return (children under a site, weight rows, rows of sites, columns of sites)."""
     height, width, types, size, stride = layer
     whole = size == 0
     weight_rows = tl.maximum(size * size, 1) * types
@@ -72,7 +72,7 @@ def _window(layer):
 
 @triton.jit
 def _load_children(poses_ptr, site, child, layer):
-    """(index among all children, poses, coordinates to add to the votes) of a site's children."""
+    """Return (index among all children, poses, coordinates to add to the votes) of a site's children."""
     height, width, types, size, stride = layer
     rows, columns = _window(layer)[2:]
     span = tl.where(size == 0, width, size) * types
@@ -93,7 +93,7 @@ def _load_weight(weight_ptr, weight_row, parent, PARENTS: tl.constexpr):
 
 @triton.jit
 def _cast_votes(poses_ptr, weight_ptr, site, child, parent, layer, PARENTS: tl.constexpr):
-    """(index among all children, votes). Threads past a site's last child repeat it."""
+    """Return (index among all children, votes). Threads past a site's last child repeat it."""
     children, weight_rows = _window(layer)[:2]
     child = tl.minimum(child, children - 1)
     index, poses, coordinates = _load_children(poses_ptr, site, child, layer)
@@ -102,7 +102,7 @@ def _cast_votes(poses_ptr, weight_ptr, site, child, parent, layer, PARENTS: tl.c
 
 @triton.jit
 def _slots(site, parent, parent_types):
-    """Offsets in [sites, parent types] and [sites, parent types, 16]. Threads past the last parent repeat it."""
+    """Return offsets in [sites, parent types] and [sites, parent types, 16]. Spare threads repeat the last parent."""
     slot = site.to(tl.int64) * parent_types + tl.minimum(parent, parent_types - 1)
     return slot, slot * 16 + _entries(ROW, COLUMN)
 
@@ -116,7 +116,7 @@ def _load_gaussians(mean_ptr, precision_ptr, bias_ptr, site, parent, parent_type
 
 @triton.jit
 def _score(votes, gaussians):
-    """(softmax, logsumexp) of the votes' scores over the parent types."""
+    """Return the softmax and the logsumexp of the votes' scores over the parent types."""
     mean, precision, bias = gaussians
     logits = bias - 0.5 * _sum(_sum(precision * (votes - mean) * (votes - mean), COLUMN), ROW)
     peak = tl.max(logits, PARENT, keep_dims=True)
@@ -140,7 +140,7 @@ def window_normalisers(
     height, width, types, size, stride, parent_types,
     CHILDREN: tl.constexpr, PARENTS: tl.constexpr,
 ):  # fmt: skip
-    """[sites, children]: the logsumexp of each child's scores at one site. One program per site."""
+    """Write the logsumexp of each child's scores at one site, [sites, children]. A program takes one site."""
     site, layer = tl.program_id(0), (height, width, types, size, stride)
     lane, parent = _tile(CHILDREN, PARENTS)
     children = _window(layer)[0]
@@ -159,7 +159,7 @@ def sum_moments(
     height, width, types, size, stride, parent_types,
     CHILDREN: tl.constexpr, PARENTS: tl.constexpr,
 ):  # fmt: skip
-    """The forward step; `centre` is the new mean. One program per site, one pass over its children."""
+    """Run the forward step, where `centre` is the new mean. A program makes one pass over the children of a site."""
     site, layer = tl.program_id(0), (height, width, types, size, stride)
     lane, parent = _tile(CHILDREN, PARENTS)
     children = _window(layer)[0]
@@ -196,7 +196,7 @@ def sum_moments(
 
 @triton.jit
 def _record(records_ptr, site, parent, PARENTS: tl.constexpr):
-    """Pointers to the first row, and to the first 16 rows, of a site's record."""
+    """Return pointers to the first row, and to the first 16 rows, of a site's record."""
     row_ptr = records_ptr + site.to(tl.int64) * RECORD_ROWS * PARENTS + parent
     return row_ptr, row_ptr + _entries(ROW, COLUMN) * PARENTS
 
@@ -206,7 +206,7 @@ def pack_records(
     mass_ptr, centre_ptr, variance_ptr, d_mass_ptr, d_centre_ptr, d_variance_ptr, mean_ptr, precision_ptr, bias_ptr,
     records_ptr, parent_types, PARENTS: tl.constexpr,
 ):  # fmt: skip
-    """All that the backward step needs of a site's parents. One program per site.
+    """Write all that the backward step needs of a site's parents. A program takes one site.
 
     With e = vote − centre, the gradient of a vote's weight is constant + Σ e (linear + quadratic e).
     """
@@ -231,7 +231,7 @@ def pack_records(
 
 @triton.jit
 def _load_record(records_ptr, site, parent, PARENTS: tl.constexpr):
-    """(polynomial, gaussians). An even step leaves the second unused, and the compiler drops its loads."""
+    """Return (polynomial, gaussians). An even step leaves the second unused, and the compiler drops its loads."""
     row_ptr, rows_ptr = _record(records_ptr, site, parent, PARENTS)
     centre, constant = tl.load(rows_ptr + CENTRE * PARENTS), tl.load(row_ptr + CONSTANT * PARENTS)
     linear, quadratic = tl.load(rows_ptr + LINEAR * PARENTS), tl.load(rows_ptr + QUADRATIC * PARENTS)
@@ -241,7 +241,7 @@ def _load_record(records_ptr, site, parent, PARENTS: tl.constexpr):
 
 @triton.jit
 def _differentiate_moments(votes, polynomial):
-    """(gradient of each vote's weight, gradient of each vote per unit of weight)."""
+    """Return the gradient of each vote's weight, and that of each vote per unit of weight."""
     centre, constant, linear, quadratic = polynomial
     deviation = votes - centre
     slope = linear + quadratic * deviation
@@ -250,7 +250,7 @@ def _differentiate_moments(votes, polynomial):
 
 @triton.jit
 def _differentiate_softmax(weights, d_weights, d_activations, d_activations_ptr, index):
-    """The logits' gradient. The softmax subtracts the mean of `d_weights`, which is the activation's gradient."""
+    """Return the logits' gradient. The softmax subtracts the mean of `d_weights`, the activation's gradient."""
     if d_activations_ptr is not None:
         d_activations = tl.load(d_activations_ptr + index)  # summed over the competing sites
     return weights * (d_weights - d_activations)
@@ -263,7 +263,7 @@ def parent_gradients(
     height, width, types, size, stride, parent_types,
     CHILDREN: tl.constexpr, PARENTS: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of the Gaussians. One program per site, one pass over its children."""
+    """Write the gradients of the Gaussians. A program makes one pass over the children of a site."""
     site, layer = tl.program_id(0), (height, width, types, size, stride)
     lane, parent = _tile(CHILDREN, PARENTS)
     children = _window(layer)[0]
@@ -297,7 +297,7 @@ def child_gradients(
     height, width, types, size, stride, parent_types, visits, chunk,
     ROUTED: tl.constexpr, CHILDREN: tl.constexpr, PARENTS: tl.constexpr,
 ):  # fmt: skip
-    """The gradients of the children, [sites, children, ...], and of the weight, [chunks, weight rows, parents, 16].
+    """Write the gradients of the children [sites, children, ...] and the weight [chunks, weight rows, parents, 16].
 
     A visit is one use of the whole weight: a site or, in a class layer, one child position of a site. A program
     keeps CHILDREN weight rows and their gradient in registers for `chunk` visits. Outputs that are None are left out.
@@ -348,7 +348,7 @@ def fold_windows(
 ):
     """Sum [N, Y, X, size, size, types] into [N, H, W, types] over the windows that see each child.
 
-    One program per row of children and BLOCK of its values. `types` counts every value at a position.
+    A program takes one row of children and BLOCK of its values. `types` counts every value at a position.
     """
     _, per_site, rows, columns = _window((height, width, types, size, stride))
     image, row = (tl.program_id(0) // height).to(tl.int64), tl.program_id(0) % height

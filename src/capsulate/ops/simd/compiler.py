@@ -11,6 +11,9 @@ from numba.core import event
 from capsulate.console import notify
 from capsulate.ops.simd.team import on_team
 
+# The kernels, and every module that they import code or constants from.
+COMPILED_SOURCES = "simd/*.py", "*/cpu_*.py", "em_routing/step.py", "em_layer/constants.py"
+
 inline = njit(forceinline=True, error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)
 
 
@@ -31,8 +34,9 @@ def _enter(counter, shares, items, parallel, threads, arguments):
 
 
 def source_digest(folder):
-    """Of the packages in `folder`, since one operator's kernels may build on another's."""
-    return hashlib.sha256(b"".join(path.read_bytes() for path in sorted(folder.glob("*/*.py")))).hexdigest()[:12]
+    """Return one digest of all that is compiled under `folder`, since one operator's kernels may build on another's."""
+    paths = sorted(path for pattern in COMPILED_SOURCES for path in folder.glob(pattern))
+    return hashlib.sha256(b"".join(path.read_bytes() for path in paths)).hexdigest()[:12]
 
 
 def kernel(description):

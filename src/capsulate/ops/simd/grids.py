@@ -43,27 +43,28 @@ class _SpanModel(models.StructModel):
         super().__init__(manager, span, [("start", types.intp), ("stop", types.intp)])
 
 
-def _struct(context, builder, kind, **members):
-    struct = cgutils.create_struct_proxy(kind)(context, builder)
-    for name, value in members.items():
-        setattr(struct, name, value)
-    return struct._getvalue()
+def _struct(context, builder, kind, *members):
+    """Return a grid or a span, from all of its members in the order of its model."""
+    return cgutils.make_anonymous_struct(builder, members, context.get_value_type(kind))
 
 
 @intrinsic(prefer_literal=True)
 def span(_, start, count):
-    """`count` consecutive indices. The count is a constant."""
+    """Return `count` consecutive indices. The count is a constant."""
     kind = Span(count.literal_value, bounded=False)
-    return kind(types.intp, count), lambda context, builder, _, values: _struct(context, builder, kind, start=values[0])
+
+    def emit(context, builder, _, values):
+        unused_stop = context.get_constant(types.intp, 0)
+        return _struct(context, builder, kind, values[0], unused_stop)
+
+    return kind(types.intp, count), emit
 
 
 @intrinsic
 def lanes_below(_, start, stop):
-    """A span of eight. Indices from `stop` on load as zero and are not stored."""
+    """Return a span of eight. Indices from `stop` on load as zero and are not stored."""
     kind = Span(LANES, bounded=True)
-    return kind(types.intp, types.intp), lambda context, builder, _, values: _struct(
-        context, builder, kind, start=values[0], stop=values[1]
-    )
+    return kind(types.intp, types.intp), lambda context, builder, _, values: _struct(context, builder, kind, *values)
 
 
 def _viewer(of_vectors):
@@ -76,7 +77,7 @@ def _viewer(of_vectors):
             for size in reversed(cgutils.unpack_tuple(builder, values[1], len(inner_shape))):
                 strides.insert(0, builder.mul(size, strides[0]))
             data = context.make_helper(builder, memory, values[0]).data
-            return _struct(context, builder, kind, data=data, strides=cgutils.pack_array(builder, strides))
+            return _struct(context, builder, kind, data, cgutils.pack_array(builder, strides))
 
         return kind(memory, inner_shape), emit
 
@@ -89,7 +90,7 @@ numbers, vectors = _viewer(of_vectors=False), _viewer(of_vectors=True)
 
 @inline
 def scratch(owner, length, inner_shape=()):
-    """A grid of zero vectors, which lasts until the list `owner` is released."""
+    """Return a grid of zero vectors, which lasts until the list `owner` is released."""
     size = length * LANES
     for axis in (1, *inner_shape):
         size *= axis
@@ -108,12 +109,12 @@ def _indices(index):
 
 
 def _element(grid, index):
-    """The type of grid[index]."""
+    """Return the type of grid[index]."""
     if not isinstance(grid, Grid):
         return None
     indices = _indices(index)
-    kept = grid.ndim - sum(not isinstance(each, types.SliceType) for each in indices)
-    spans = [each for each in indices if isinstance(each, Span)]
+    kept = grid.ndim - sum(not isinstance(axis, types.SliceType) for axis in indices)
+    spans = [axis for axis in indices if isinstance(axis, Span)]
     if kept:
         return None if spans or kept < 0 else Grid(kept, grid.of_vectors)
     if spans:
@@ -122,7 +123,7 @@ def _element(grid, index):
 
 
 def _locate(context, builder, signature, values):
-    """The elements as (pointer, whether it is in bounds or None if unchecked), and the strides of kept axes."""
+    """Return the elements as (pointer, whether it is in bounds or None if unchecked), and the strides of kept axes."""
     grid_type, index_type = signature.args[:2]
     grid = context.make_helper(builder, grid_type, values[0])
     strides = cgutils.unpack_tuple(builder, grid.strides, grid_type.ndim)
@@ -155,7 +156,7 @@ def _load(context, builder, signature, values):
     places, kept = _locate(context, builder, signature, values)
     kind, first = signature.return_type, places[0][0]
     if isinstance(kind, Grid):
-        return _struct(context, builder, kind, data=first, strides=cgutils.pack_array(builder, kept))
+        return _struct(context, builder, kind, first, cgutils.pack_array(builder, kept))
     if not isinstance(kind, Pack):
         return builder.load(first)
 

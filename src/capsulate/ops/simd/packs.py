@@ -9,7 +9,8 @@ from numba import types
 from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
-LANES = 8
+from capsulate.ops.simd import LANES
+
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
 _INTEGERS = ir.VectorType(ir.IntType(32), LANES)
 _FUSABLE = ("contract",)
@@ -42,7 +43,7 @@ def splat(builder, number):
 
 
 def unpack(context, builder, kind, value, count=1):
-    """A pack or a number as a list of at least `count` vectors."""
+    """Return a pack or a number as a list of at least `count` vectors."""
     if isinstance(kind, Pack):
         vectors = cgutils.unpack_tuple(builder, value, kind.count)
     else:
@@ -68,11 +69,11 @@ def _elementwise(function, *names):
         if counts and len(counts - {1}) <= 1 and all(isinstance(kind, (Pack, types.Number)) for kind in (x, y)):
             return Pack(max(counts))
 
-    def each(builder, xs, ys):
+    def pairwise(builder, xs, ys):
         return [function(builder, x, y) for x, y in zip(xs, ys, strict=True)]
 
     def emit(context, builder, signature, values):
-        return _emitter(each, signature.return_type.count)(context, builder, signature, values)
+        return _emitter(pairwise, signature.return_type.count)(context, builder, signature, values)
 
     for name in names:
         type_callable(name)(lambda _: result)
@@ -93,7 +94,7 @@ def _larger(builder, x, y):
 
 
 def maximum(x, y):
-    """Lane by lane. Only compiled code can call it."""
+    """Return the larger in each lane. Only compiled code can call it."""
     raise NotImplementedError
 
 
@@ -113,14 +114,14 @@ def zeros(_, count):
 
 @intrinsic
 def outer(_, x, y):
-    """Every vector of x times every vector of y, with y running fastest."""
+    """Return every vector of x times every vector of y, with y running fastest."""
     products = _emitter(lambda builder, xs, ys: [_multiply(builder, x, y) for x in xs for y in ys])
     return Pack(x.count * y.count)(x, y), products
 
 
 @intrinsic
 def fold(_, x):
-    """The sum of a pack's vectors."""
+    """Return the sum of a pack's vectors."""
     return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _add(builder, x, y), xs)])
 
 
@@ -143,7 +144,7 @@ _HALVES = (0, 1, 2, 3, 8, 9, 10, 11), (4, 5, 6, 7, 12, 13, 14, 15)
 
 
 def _deal(builder, vectors, orders):
-    """A round of an 8×8 transposition: neighbouring vectors, shuffled together in both `orders`."""
+    """Shuffle neighbouring vectors together in both `orders`, which is one round of an 8×8 transposition."""
     neighbours = list(zip(vectors[::2], vectors[1::2], strict=True))
     return ([_shuffle(builder, x, y, order) for x, y in neighbours] for order in orders)
 
@@ -162,7 +163,7 @@ def transpose(_, x):
 
 @intrinsic
 def sum_each(_, x):
-    """One vector whose lane i is the sum of vector i of a pack of eight."""
+    """Return one vector whose lane i is the sum of vector i of a pack of eight."""
 
     def rounds(builder, vectors):
         # Never neighbouring lanes: LLVM would emit horizontal adds, which are far slower.
@@ -189,7 +190,7 @@ def _exp(builder, x):
 
 @intrinsic
 def exp(_, x):
-    """e**x for x <= 0. Below −50 it is 0, so that products stay clear of slow denormals."""
+    """Return e**x for x <= 0. Below −50 it is 0, so that products stay clear of slow denormals."""
     return x(x), _emitter(lambda builder, xs: [_exp(builder, x) for x in xs])
 
 
@@ -211,5 +212,5 @@ def _log(builder, x):
 
 @intrinsic
 def log(_, x):
-    """For x above 1e-38. Infinity and NaN give NaN, so that a run which diverges is seen to."""
+    """Return log x for x above 1e-38. Infinity and NaN give NaN, so that a run which diverges is seen to."""
     return x(x), _emitter(lambda builder, xs: [_log(builder, x) for x in xs])

@@ -10,18 +10,22 @@ _GOMP_PARALLEL = ir.FunctionType(ir.VoidType(), [ir.PointerType(_TASK), cgutils.
 
 
 def _define_task(context, module, compiled, job_type):
-    """A C function that takes shares until none is left, of a job (counter, shares, items, arguments, succeeded)."""
+    """Define a C function that takes shares of a job until none is left.
+
+    The job is (counter, shares, items, arguments, succeeded).
+    """
     task = ir.Function(module, _TASK, module.get_unique_name("take_shares"))
     task.linkage = "internal"
     builder = ir.IRBuilder(task.append_basic_block())
     job = builder.load(builder.bitcast(task.args[0], ir.PointerType(job_type)))
     counter, shares, items, arguments, succeeded = cgutils.unpack_tuple(builder, job)
-    builder.branch(take := task.append_basic_block())
+    take = task.append_basic_block()
+    builder.branch(take)
     builder.position_at_end(take)
     share = builder.atomic_rmw("add", counter, shares.type(1), "monotonic")
     with builder.if_then(builder.icmp_signed(">=", share, shares)):
         builder.ret_void()
-    bounds = [builder.sdiv(builder.mul(items, each), shares) for each in (share, builder.add(share, shares.type(1)))]
+    bounds = [builder.sdiv(builder.mul(items, edge), shares) for edge in (share, builder.add(share, shares.type(1)))]
     values = [share, *bounds, *cgutils.unpack_tuple(builder, arguments)]
     status, _ = context.call_internal_no_propagate(builder, compiled.fndesc, compiled.signature, values)
     with builder.if_then(status.is_error):
@@ -31,7 +35,7 @@ def _define_task(context, module, compiled, job_type):
 
 
 def on_team(function):
-    """An intrinsic that runs function(share, start, stop, *arguments) for every share, and says if none raised.
+    """Return an intrinsic that runs function(share, start, stop, *arguments) for every share, and says if none raised.
 
     `parallel` is the address of GOMP_parallel. If it is 0, the calling thread takes what shares `counter` has left.
     """

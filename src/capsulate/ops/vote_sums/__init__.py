@@ -1,45 +1,77 @@
-"""Two weighted sums of votes, for rules that the EM step cannot express. Their reference is in `Votes`.
-
-A row is one parent position of one image. All tensors are float32 on the CPU, and the caller has checked their shapes.
-"""
-
-from collections.abc import Sequence
-from typing import Any
+"""Weighted sums of votes, for rules that the EM step cannot express. Each returns [N, Y, X, J, size]."""
 
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
-from capsulate.ops.backend import backend_for, cpu_kernels_compile, is_plain, kernels, once_differentiated
+from capsulate.ops.assignments import report_assignments
+from capsulate.ops.backend import Operator, backend_for
+from capsulate.ops.checks import require_shape
+from capsulate.ops.vote_grid import VoteGrid
+from capsulate.ops.vote_sums.fused import fused_attention, fused_sum
+from capsulate.ops.vote_sums.reference import reference_attention, reference_sum
 
-
-def has_kernel(tensors: Sequence[Tensor]) -> bool:
-    first = tensors[0]
-    fits = all(each.dtype == torch.float32 and each.is_cpu and each.numel() for each in tensors) and is_plain(tensors)
-    return fits and backend_for(first.device) == "cpu" and cpu_kernels_compile("vote_sums")
-
-
-def weighted(poses: Tensor, weight: Tensor, shares: Tensor) -> Tensor:
-    """Σ_i shares_ij u_i W_ij [rows, J, 16], of poses [rows, I, 16], weight [I, J, 16, 16] and shares [rows, I, J]."""
-    return _Sum.apply("weighted", poses, weight, shares)  # type: ignore[no-untyped-call, no-any-return]
+_OPERATOR = Operator("vote_sums", ("cpu",))
 
 
-def attended(poses: Tensor, weight: Tensor, activations: Tensor, queries: Tensor, offsets: Tensor) -> Tensor:
-    """Σ_i a_i softmax_j(V_ij · q_j) V_ij [rows, J, 16], where V_ij = P_i W_ij, plus offsets in its first two entries.
+def weighted_sum(grid: VoteGrid, assignments: Tensor) -> Tensor:
+    """Return Σ_i assignment × activation × vote, for assignments [N, Y, X, I, J]."""
+    require_shape("assignments", assignments, _assignment_shape(grid))
+    report_assignments(assignments)
+    shares = assignments * grid.children()[1][..., None]
+    if not grid.weight.numel():  # the votes have no entries, so there is no work to choose a backend for
+        return reference_sum(grid, shares)
+    backend = _OPERATOR.choose(grid.poses, _obstacle(grid, shares))
+    if backend == "reference":
+        return reference_sum(grid, shares)
+    return fused_sum(grid, shares, backend)
 
-    Of poses [rows, I, 16], weight [I, J, 4, 4], activations [rows, I], queries [rows, J, 16] and offsets [I, 2].
-    """
-    return _Sum.apply("attended", poses, weight, activations, queries, offsets)  # type: ignore[no-untyped-call, no-any-return]
+
+def even_sum(grid: VoteGrid) -> Tensor:
+    """Return `weighted_sum` where every assignment is 1 / J."""
+    is_convolution = grid.window.size > 0 and not grid.is_linear
+    if is_convolution and backend_for(grid.poses.device, grid.poses.dtype) != "reference":
+        return _convolved(grid) / grid.parent_types
+    return weighted_sum(grid, grid.poses.new_full((), 1 / grid.parent_types).expand(_assignment_shape(grid)))
 
 
-class _Sum(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, name: str, *inputs: Tensor) -> Tensor:
-        ctx.name, inputs = name, tuple(each.contiguous() for each in inputs)
-        ctx.save_for_backward(*inputs)
-        total: Tensor = getattr(kernels("vote_sums", "cpu"), name)(*inputs)
-        return total
+def attended_sum(grid: VoteGrid, queries: Tensor) -> Tensor:
+    """Return `weighted_sum` of the softmax over parents of vote · query, for queries [N, Y, X, J, size]."""
+    size = grid.weight.shape[-1] if grid.is_linear else grid.poses.shape[-1]
+    require_shape("queries", queries, (*grid.parent_shape, size))
+    if grid.is_linear:
+        obstacle = "the kernel for attention covers only votes that are products of matrices"
+    else:
+        obstacle = _obstacle(grid, queries)
+    backend = _OPERATOR.choose(grid.poses, obstacle)
+    if backend == "reference":
+        return weighted_sum(grid, reference_attention(grid, queries))
+    return fused_attention(grid, queries, backend)
 
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        backward = getattr(kernels("vote_sums", "cpu"), f"{ctx.name}_backward")
-        return None, *once_differentiated(backward, *ctx.saved_tensors, gradient)
+
+def _assignment_shape(grid: VoteGrid) -> tuple[int, ...]:
+    *positions, parents = grid.parent_shape
+    return *positions, grid.children_per_parent, parents
+
+
+def _obstacle(grid: VoteGrid, factors: Tensor) -> str:
+    """Return why the kernels cannot sum these votes with these shares or queries, or "" if they can."""
+    if grid.poses.shape[-1] != 16 or grid.weight.shape[-1] != (16 if grid.is_linear else 4):
+        return "the kernels for sums of votes cover only poses and votes of 16 entries"
+    for tensor in grid.activations, grid.weight, factors:
+        if tensor.dtype != torch.float32:
+            return "the kernels compute in float32"
+    if not factors.numel():
+        return "the batch is empty"
+    return ""
+
+
+def _convolved(grid: VoteGrid) -> Tensor:
+    """Return the plain sum of matrix votes. It is one convolution, which treats each row of the poses as an image."""
+    (size, stride), side = grid.window, grid.weight.shape[-1]
+    rows = (grid.poses * grid.activations[..., None]).unflatten(-1, (side, side)).movedim(4, 1)
+    filters = grid.weight.unflatten(0, (size, size, -1)).permute(3, 5, 0, 1, 2, 4).flatten(4).flatten(0, 1)
+    with torch.autocast(rows.device.type, enabled=False):
+        total = F.conv2d(rows.flatten(4).flatten(0, 1).movedim(3, 1), filters.movedim(3, 1), stride=stride)
+    total = total.movedim(1, 3).unflatten(3, (-1, side)).unflatten(0, (-1, side))
+    return total.movedim(1, 4).flatten(4)  # type: ignore[no-any-return]

@@ -9,7 +9,7 @@ from capsulate.ops.vote_sums import cpu_kernels
 
 
 def _job(poses: Tensor, weight: Tensor) -> tuple[int, int, tuple[int, int, int]]:
-    """The shares, the items, and the sizes that every kernel takes."""
+    """Return the shares, the items, and the sizes that every kernel takes."""
     return min(torch.get_num_threads(), len(weight)), len(weight), (len(poses), len(weight), weight.shape[1])
 
 
@@ -37,17 +37,18 @@ def attended(poses: Tensor, weight: Tensor, activations: Tensor, queries: Tensor
 
 def attended_backward(
     poses: Tensor, weight: Tensor, activations: Tensor, queries: Tensor, offsets: Tensor, gradient: Tensor
-) -> list[Tensor | None]:
+) -> list[Tensor]:
     job, active, lanes = _job(poses, weight), to_lanes(activations[..., None]), to_lanes(queries)
-    of_poses, of_weight = torch.empty_like(poses), torch.zeros_like(weight)
-    of_active, of_queries = torch.empty_like(active), lanes.new_zeros(job[0], *lanes.shape)
+    d_poses, d_weight = torch.empty_like(poses), torch.zeros_like(weight)
+    d_active, d_queries = torch.empty_like(active), lanes.new_zeros(job[0], *lanes.shape)
     inputs = flat(poses, weight, active, lanes, offsets, to_lanes(gradient))
-    launch(cpu_kernels.attended_backward, *job, *inputs, flat(of_poses, of_weight, of_active, of_queries))
-    of_activations = sum_from_lanes(of_active[None], len(poses))[..., 0]
-    return [of_poses, of_weight, of_activations, sum_from_lanes(of_queries, len(poses)), None]
+    launch(cpu_kernels.attended_backward, *job, *inputs, flat(d_poses, d_weight, d_active, d_queries))
+    d_activations = sum_from_lanes(d_active[None], len(poses))[..., 0]
+    d_offsets = torch.zeros_like(offsets)  # they are constants, so nothing reads this
+    return [d_poses, d_weight, d_activations, sum_from_lanes(d_queries, len(poses)), d_offsets]
 
 
 def warm_up(also_backward: bool) -> None:
-    """The rest compiles when it is first needed, since a rule uses only one of the sums."""
+    """Compile one kernel. The others compile when they are first needed, since a rule uses only one of the sums."""
     ones = torch.ones(1, 1, 16, 16, dtype=torch.float32)
     weighted(ones[0, :, :1], ones, ones[0, :, :1, :1].contiguous())

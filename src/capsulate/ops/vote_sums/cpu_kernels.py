@@ -23,7 +23,7 @@ GROUPS = 4  # of eight rows, in a tile of `attended`
 
 @inline
 def product(rows, first, matrix):
-    """Four of rows [., 16] times matrix [16, 2 vectors], as a pack of eight."""
+    """Return four of rows [., 16] times matrix [16, 2 vectors], as a pack of eight."""
     total = zeros(8)
     for inner in range(16):
         total += outer(rows[span(first, 4), inner], matrix[inner, span(0, 2)])
@@ -32,7 +32,7 @@ def product(rows, first, matrix):
 
 @inline
 def gather(poses, shares, sizes, tile, count, child, pose, share):
-    """One child's part of a tile, side by side, and with shares of zero up to a multiple of four rows."""
+    """Copy one child's part of a tile side by side, with shares of zero up to a multiple of four rows."""
     _, children, parents = sizes
     for row in range(count):
         pose[row, span(0, 2)] = vectors(poses, (children, 2))[tile + row, child, span(0, 2)]
@@ -60,9 +60,8 @@ def weighted(part, start, stop, sizes, poses, weight, shares, totals):
                     total[parent, span(2 * row, 8)] += votes * outer(share[parent, span(row, 4)], twice)
         for row in range(count):
             for parent in range(parents):
-                vectors(totals, (rows, parents, 2))[part, tile + row, parent, span(0, 2)] = total[
-                    parent, span(2 * row, 2)
-                ]
+                finished = total[parent, span(2 * row, 2)]
+                vectors(totals, (rows, parents, 2))[part, tile + row, parent, span(0, 2)] = finished
                 total[parent, span(2 * row, 2)] = zeros(2)
     release(owner)
 
@@ -72,17 +71,15 @@ def weighted_backward(part, start, stop, sizes, poses, weight, shares, total_gra
     """With G = W g, the total's gradient carried back: a share gets G · u, a pose Σ share G, and W gets share u gᵀ."""
     rows, children, parents = sizes
     owner = [np.empty(0, np.float32)]
-    pose, scaled, of_pose = scratch(owner, ROWS, (2,)), scratch(owner, 2 * ROWS), scratch(owner, 2 * ROWS)
-    of_total, turned = scratch(owner, parents, (ROWS, 2)), scratch(owner, 16, (2,))
+    pose, scaled, d_pose = scratch(owner, ROWS, (2,)), scratch(owner, 2 * ROWS), scratch(owner, 2 * ROWS)
+    d_total, turned = scratch(owner, parents, (ROWS, 2)), scratch(owner, 16, (2,))
     share, twice = numbers(scratch(owner, parents * ROWS // LANES), (ROWS,)), zeros(2) + 1.0
-    of_share = scratch(owner, parents, (ROWS // 4,))  # in two halves for each row
+    d_share = scratch(owner, parents, (ROWS // 4,))  # in two halves for each row
     for tile in range(0, rows, ROWS):
         count = min(ROWS, rows - tile)
         for row in range(count):
             for parent in range(parents):
-                of_total[parent, row, span(0, 2)] = vectors(total_gradient, (parents, 2))[
-                    tile + row, parent, span(0, 2)
-                ]
+                d_total[parent, row, span(0, 2)] = vectors(total_gradient, (parents, 2))[tile + row, parent, span(0, 2)]
         for child in range(start, stop):
             gather(poses, shares, sizes, tile, count, child, pose, share)
             for parent in range(parents):
@@ -92,21 +89,21 @@ def weighted_backward(part, start, stop, sizes, poses, weight, shares, total_gra
                         matrix[span(8 * (block // 2), 8), block % 2]
                     )
                 for row in range(0, count, 4):
-                    back = product(numbers(of_total[parent], (16,)), row, turned)
+                    back = product(numbers(d_total[parent], (16,)), row, turned)
                     own, factors = vectors(pose, ())[span(2 * row, 8)], outer(share[parent, span(row, 4)], twice)
-                    of_share[parent, row // 4] = sum_each(back * own)
-                    of_pose[span(2 * row, 8)] += back * factors
+                    d_share[parent, row // 4] = sum_each(back * own)
+                    d_pose[span(2 * row, 8)] += back * factors
                     scaled[span(2 * row, 8)] = own * factors
-                of_matrix = vectors(gradients[1], (parents, 32))[child, parent]
+                d_matrix = vectors(gradients[1], (parents, 32))[child, parent]
                 for first in range(0, 16, 4):
-                    total = of_matrix[span(2 * first, 8)]
+                    total = d_matrix[span(2 * first, 8)]
                     for row in range(count):
-                        total += outer(numbers(scaled, (16,))[row, span(first, 4)], of_total[parent, row, span(0, 2)])
-                    of_matrix[span(2 * first, 8)] = total
-            halves = numbers(of_share, (ROWS, 2))
+                        total += outer(numbers(scaled, (16,))[row, span(first, 4)], d_total[parent, row, span(0, 2)])
+                    d_matrix[span(2 * first, 8)] = total
+            halves = numbers(d_share, (ROWS, 2))
             for row in range(count):
-                vectors(gradients[0], (children, 2))[tile + row, child, span(0, 2)] = of_pose[span(2 * row, 2)]
-                of_pose[span(2 * row, 2)] = zeros(2)
+                vectors(gradients[0], (children, 2))[tile + row, child, span(0, 2)] = d_pose[span(2 * row, 2)]
+                d_pose[span(2 * row, 2)] = zeros(2)
                 target = numbers(gradients[2], (children, parents))[tile + row, child]
                 for parent in range(parents):
                     target[parent] = halves[parent, row, 0] + halves[parent, row, 1]
@@ -115,7 +112,7 @@ def weighted_backward(part, start, stop, sizes, poses, weight, shares, total_gra
 
 @inline
 def vote(poses, weight, offsets, sizes, group, child, pose, votes):
-    """Of one child in eight rows: pose [16], and votes [parents * 16]."""
+    """Set pose [16] and votes [parents * 16], for one child in eight rows."""
     rows, children, parents = sizes
     for half in range(2):
         lanes = lanes_below(LANES * group, rows)
@@ -156,44 +153,44 @@ def attended_backward(
     entries, groups = parents * 16, -(-rows // LANES)
     owner = [np.empty(0, np.float32)]
     pose, votes = scratch(owner, GROUPS, (16,)), scratch(owner, entries)
-    shares, pulls, of_votes = scratch(owner, parents), scratch(owner, parents), scratch(owner, GROUPS, (entries,))
+    shares, pulls, d_votes = scratch(owner, parents), scratch(owner, parents), scratch(owner, GROUPS, (entries,))
     for tile in range(0, groups, GROUPS):
         count = min(GROUPS, groups - tile)
         for child in range(start, stop):
             matrices = numbers(weight, (parents, 4, 4))[child]
             for slot in range(count):
                 group = tile + slot
-                query, of_total = vectors(queries, (entries,))[group], vectors(total_gradient, (entries,))[group]
+                query, d_total = vectors(queries, (entries,))[group], vectors(total_gradient, (entries,))[group]
                 vote(poses, weight, offsets, sizes, group, child, pose[slot], votes)
                 dot(votes, query, parents, 16, shares)
-                dot(votes, of_total, parents, 16, pulls)
+                dot(votes, d_total, parents, 16, pulls)
                 softmax(shares, parents)
-                active, of_active = vectors(activations, (children,))[group, child], zeros(1)
+                active, d_active = vectors(activations, (children,))[group, child], zeros(1)
                 for parent in range(parents):
-                    of_active += shares[parent] * pulls[parent]
+                    d_active += shares[parent] * pulls[parent]
                     pulls[parent] *= active
-                vectors(gradients[2], (children,))[group, child] = of_active
+                vectors(gradients[2], (children,))[group, child] = d_active
                 differentiate_softmax(pulls, shares, parents)
                 for parent in range(parents):
                     shares[parent] *= active
                 add_scaled(vectors(gradients[3], (groups, entries))[part, group], pulls, votes, parents, 16)
-                differentiate_votes(of_votes[slot], shares, of_total, pulls, query, parents, 16)
-                of_squares = vectors(of_votes[slot], (4, 4))
+                differentiate_votes(d_votes[slot], shares, d_total, pulls, query, parents, 16)
+                d_squares = vectors(d_votes[slot], (4, 4))
                 for half in range(2):
                     total = zeros(8)
                     for parent in range(parents):
                         for column in range(4):
-                            of_rows = of_squares[parent, span(2 * half, 2), column]
-                            total += outer(of_rows, matrices[parent, span(0, 4), column])
+                            d_rows = d_squares[parent, span(2 * half, 2), column]
+                            total += outer(d_rows, matrices[parent, span(0, 4), column])
                     vectors(gradients[0], (children, 2))[lanes_below(LANES * group, rows), child, half] = transpose(
                         total
                     )
-            squares, of_all = vectors(pose, (4, 4)), vectors(of_votes, (parents, 4, 4))
+            squares, d_tile = vectors(pose, (4, 4)), vectors(d_votes, (parents, 4, 4))
             for parent in range(parents):
                 for half in range(2):
                     total = zeros(8)
                     for slot in range(count):
                         for row in range(4):
-                            total += outer(squares[slot, row, span(2 * half, 2)], of_all[slot, parent, row, span(0, 4)])
+                            total += outer(squares[slot, row, span(2 * half, 2)], d_tile[slot, parent, row, span(0, 4)])
                     vectors(gradients[1], (parents, 2))[child, parent, half] += sum_each(total)
     release(owner)

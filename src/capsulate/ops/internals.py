@@ -1,0 +1,29 @@
+"""Every use of a private name of PyTorch by the operators and layers. A new version of torch may change these."""
+
+from collections.abc import Callable
+from typing import Any, TypeAlias, TypeVar
+
+import torch
+from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
+
+# Tools that look for BatchNorm in a model, such as SyncBatchNorm's converter, test for this class.
+BatchNormBase: TypeAlias = torch.nn.modules.batchnorm._BatchNorm
+
+# The symbols of PyTorch's own OpenMP can be looked up through this file.
+TORCH_LIBRARY: str = torch._C.__file__
+
+
+def is_transformed() -> bool:
+    """Return whether `torch.func` or forward-mode autograd is at work, which only the reference can follow."""
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """Make `torch.compile` call the function once, while it traces, and keep the result.
+
+    This is `torch.compiler.assume_constant_result`, which would import the whole compiler at every start.
+    """
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function

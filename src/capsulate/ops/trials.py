@@ -1,0 +1,55 @@
+"""Loading a backend's kernels, and trying them before their first use."""
+
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import copy_context
+from functools import cache
+from importlib import import_module
+from types import ModuleType
+
+from capsulate import console
+from capsulate.ops.internals import constant_when_compiled
+
+_FAILURES = {"cpu": "the CPU kernels do not compile", "triton": "the Triton kernels do not load"}
+
+_failed_backends: set[str] = set()
+
+
+@cache
+def kernels(operator: str, backend: str) -> ModuleType:
+    """Return an operator's `cpu` or `gpu` module. It is imported on first use, because Numba and Triton load slowly."""
+    return import_module(f"capsulate.ops.{operator}.{'gpu' if backend == 'triton' else 'cpu'}")
+
+
+def known_failure(backend: str) -> str:
+    """Return how the backend failed an earlier trial in this process, or "" if it has failed none."""
+    return _FAILURES[backend] if backend in _failed_backends else ""
+
+
+@constant_when_compiled
+def failure_in_trial(operator: str, backend: str, also_backward: bool) -> str:
+    """Try the operator's kernels, unless that has been done, and return `known_failure`.
+
+    One failure rules out the whole backend, so that the user gets one warning.
+    """
+    if backend not in _failed_backends:
+        _try_once(operator, backend, also_backward)
+    return known_failure(backend)
+
+
+@cache
+def _try_once(operator: str, backend: str, also_backward: bool) -> None:
+    # Another thread is outside the caller's tracers and default device.
+    with ThreadPoolExecutor(1) as pool:
+        error = pool.submit(copy_context().run, _trial, operator, backend, also_backward).exception()
+    if error is not None:
+        _failed_backends.add(backend)
+        failure = _FAILURES[backend].removeprefix("the ")
+        cause = f"{type(error).__name__}: {error}".splitlines()[0]
+        console.warn(f"The {failure} ({cause}), so routing runs on the far slower reference.")
+
+
+def _trial(operator: str, backend: str, also_backward: bool) -> None:
+    """Raise an error if the kernels cannot be used here."""
+    module = kernels(operator, backend)
+    if backend == "cpu":
+        module.warm_up(also_backward)  # they build on Numba's internals, which a new version may change

@@ -1,0 +1,15 @@
+"""The sums of votes in plain PyTorch. They store every vote, and are the oracle for the kernels."""
+
+from torch import Tensor
+
+from capsulate.ops.vote_grid import VoteGrid
+
+
+def reference_sum(grid: VoteGrid, shares: Tensor) -> Tensor:
+    """Return Σ_i share × vote [N, Y, X, J, size], for shares [N, Y, X, I, J]."""
+    return (shares[..., None] * grid.stored()).sum(3)
+
+
+def reference_attention(grid: VoteGrid, queries: Tensor) -> Tensor:
+    """Return the assignments softmax_j(vote · query) [N, Y, X, I, J], for queries [N, Y, X, J, size]."""
+    return (grid.stored() * queries.unsqueeze(3)).sum(-1).softmax(-1)
