@@ -13,16 +13,16 @@ from pathlib import Path
 import psutil
 from PIL import Image
 
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions, load_dataset, scan
 from capsulate.training.distributed import Distributed
-from capsulate.training.plan import make_plan
+from capsulate.training.plan import load_data, make_plan
 from capsulate.training.run import Run
 from capsulate.training.state import Progress
 from capsulate.training.trainer import Trainer
 
 scratch = Path(sys.argv[1]).absolute()
 os.environ["CAPSULATE_CACHE"] = str(scratch / "cache")
-for split in load_dataset("cifar-10", DataOptions(val_fraction=0)).splits.values():
+for split in load_dataset(scan("cifar-10"), DataOptions(val_fraction=0)).splits.values():
     for name, image, label in zip(split.names, split.images, split.labels.tolist(), strict=True):
         (file := scratch / "photos" / str(label) / f"{name.replace('/', '-')}.jpg").parent.mkdir(
             parents=True, exist_ok=True
@@ -43,14 +43,15 @@ print(f"Its peak besides the page cache: {peak / 2**30:.2f} GiB")
 trainers = {}
 for name, gigabytes in ("cache", "16"), ("memory", "100"):
     os.environ["CAPSULATE_MEMORY_GB"] = gigabytes
-    trainers[name] = Trainer(make_plan(Run(scratch / "run").recipe), Distributed())
+    run = Run(scratch / "run")
+    trainers[name] = Trainer(make_plan(run.recipe, load_data(run.recipe, run.manifest())), Distributed())
     trainers[name].begin_epoch(Progress("", 1))
 trainers["disk"] = trainers["cache"]
 
 
 def seconds(name, turn):
     if name == "disk":  # as if the page cache had no room
-        trainers[name].plan.dataset.train.held._mmap.madvise(4)  # MADV_DONTNEED
+        trainers[name].plan.dataset.train.pixels._mmap.madvise(4)  # MADV_DONTNEED
         with cached.open() as file:
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
     batches, started = trainers[name].batches(turn)[:8], time.perf_counter()

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from PIL import Image
 
-from capsulate.data import DataOptions, Preprocessing, decode_images, find_images, load_dataset, warp
+from capsulate.data import DataOptions, Preprocessing, decode_images, find_images, load_dataset, scan, warp
 from capsulate.data.near_duplicates import find_copies
 
 
@@ -39,11 +39,11 @@ for side in 32, 56, 168:
     print(f"Held at {side}: {np.mean(sets[:1000] == sets[1000:]):.1%} of 1,000 copies are found")
 
 for data in others:
-    dataset = load_dataset(data, DataOptions())
-    pairs = list(dataset.copies.csv_rows())[1:]
-    print(f"{data}: {len(pairs)} pairs among {len(dataset.train.held):,} images", [row[:4:3] for row in pairs[:3]])
+    dataset = load_dataset(scan(data), DataOptions())
+    pairs = list(dataset.duplicates.csv_rows())[1:]
+    print(f"{data}: {len(pairs)} pairs among {len(dataset.train.pixels):,} images", [row[:4:3] for row in pairs[:3]])
 
-clothes = torch.from_numpy(load_dataset("fashion-mnist", DataOptions()).train.held)
+clothes = torch.from_numpy(load_dataset(scan("fashion-mnist"), DataOptions()).train.pixels)
 print(f"Fashion-MNIST: {min(seconds(clothes.numpy()) for _ in range(3)):.2f} s")
 many = torch.cat([clothes, *(warp(clothes.float(), degrees).byte() for degrees in (-8, 8))]).numpy()
 many = many[np.random.default_rng(0).permutation(len(many))]

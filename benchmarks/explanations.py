@@ -11,7 +11,7 @@ import numpy as np
 import torch
 
 import capsulate
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions, load_dataset, scan
 
 SIDE, SCRAPS = 60, 6
 
@@ -38,7 +38,7 @@ def cluttered(split, count, seed):
 
 
 run, settings = Path(sys.argv[1]), dict(each.split("=") for each in sys.argv[2:])
-mnist = load_dataset("mnist", DataOptions())
+mnist = load_dataset(scan("mnist"), DataOptions())
 if not run.exists():
     capsulate.train(
         cluttered(mnist.train, 20_000, 0)[:2], out=run, epochs=5, optimizer="muon", report=False, **settings
@@ -47,7 +47,7 @@ images, labels, boxes = cluttered(mnist.test, 1000, 2)
 trained = capsulate.load(run)
 untrained = copy.deepcopy(trained)
 torch.manual_seed(0)
-fresh = capsulate.create_model(trained.model.name, (1, SIDE, SIDE), 10, **trained.model.options.given())
+fresh = capsulate.create_model(trained.model.name, (1, SIDE, SIDE), 10, **trained.model.options.to_dict())
 untrained.model.load_state_dict(dict(fresh.named_parameters()), strict=False)
 ours, random = (capsulate.explain(each, list(images)) for each in (trained, untrained))
 right = np.flatnonzero([each.label == str(label) for each, label in zip(ours, labels, strict=True)])

@@ -11,10 +11,10 @@ import numpy as np
 
 import capsulate
 from capsulate import console
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions, load_dataset, scan
 
 scratch, settings = Path(sys.argv[1]), dict(each.split("=") for each in sys.argv[2:] if "=" in each)
-signs = load_dataset("belgium-tsc", DataOptions())
+signs = load_dataset(scan("belgium-tsc"), DataOptions())
 names = np.array(signs.classes)
 
 
@@ -24,7 +24,7 @@ def pairs(split, chosen):
 
 for seed, new in enumerate([19] if "val" in sys.argv else [19, 38, 61]):
     scored, first = signs.val if "val" in sys.argv else signs.test, scratch / f"without-{new}"
-    few = load_dataset("belgium-tsc", DataOptions(per_class=5, seed=0)).train
+    few = load_dataset(scan("belgium-tsc"), DataOptions(per_class=5, seed=0)).train
     with console.silenced():
         if not first.exists():
             data = {

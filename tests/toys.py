@@ -13,6 +13,9 @@ import torch
 from PIL import Image
 
 import capsulate
+from capsulate.api import plan_run
+from capsulate.data import scan
+from capsulate.settings import choose_recipe, read_request
 from capsulate.training import loop
 from capsulate.training.trainer import Trainer
 
@@ -100,6 +103,17 @@ def lively_classifier(name="matrix", shape=(1, 22, 22), **options):
     model(pixels / 255)
     logits = model.eval().logits(pixels / 255)
     return capsulate.Classifier(model, "abcde", temperature=(logits - logits.mean(1, keepdim=True)).std()), pixels
+
+
+def chosen(data=None, recipe=None, **settings):
+    """The recipe that `train` would choose, before any image is decoded."""
+    request = read_request(recipe, {"data": data, **settings})
+    options = request.before_the_data()
+    return choose_recipe(request, scan(options.data, options)).recipe
+
+
+def planned(data=None, recipe=None, **settings):
+    return plan_run(data, recipe, settings)
 
 
 def as_flags(settings):

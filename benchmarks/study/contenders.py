@@ -1,7 +1,8 @@
 """Who takes part, and the settings among which validation chooses for each."""
 
-from capsulate.training.presets import Settings
 from tasks import NewViews, Task, Unfamiliar, data_of
+
+from capsulate.options.parsing import Settings
 
 DEFAULT, NO_ROUTING, REDESIGNED = "normalized", "normalized, no routing", "normalized, redesigned"
 

@@ -4,15 +4,17 @@ from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
 import torch
-from capsulate.training.presets import read_recipe
 from torch import Tensor
 from torch.nn import functional as F
 from torch.nn.utils import parametrize
 
 import capsulate
 from capsulate import nn
-from capsulate.models.base import Shape
-from capsulate.models.matrix import MatrixCapsuleNetwork, MatrixOptions
+from capsulate.models.base import ModelOutput, Shape, Targets
+from capsulate.models.matrix import MatrixCapsuleNetwork
+from capsulate.models.trunks import Trunk
+from capsulate.options.matrix import MatrixOptions
+from capsulate.settings.files import read_recipe
 
 _USUAL = nn.EMRouting()
 _PACE = 4  # or a short run could hardly move the sharpness
@@ -47,16 +49,16 @@ class RisingSharpness(MatrixCapsuleNetwork):
 
     options_type = RisingOptions
 
-    def __init__(self, input_shape: Shape, classes: int, options: RisingOptions) -> None:
-        super().__init__(input_shape, classes, options)
+    def __init__(self, input_shape: Shape, classes: int, options: RisingOptions, trunk: Trunk) -> None:
+        super().__init__(input_shape, classes, options, trunk)
         self.register_buffer("seen", torch.zeros(()))
 
-    def _last_children(self, images: Tensor) -> nn.Capsules:
-        self.seen += len(images) * self.training
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        self.seen += len(features) * self.training
         tau = _USUAL.likelihood_weight ** max(0, 1 - self.seen.item() / self.options.rise)
         for layer in *self.convolutional, self.head:
             layer.routing = replace(layer.routing, likelihood_weight=tau)
-        return super()._last_children(images)
+        return super().forward_head(features)
 
 
 class _SameAtEveryTap(torch.nn.Module):
@@ -74,8 +76,10 @@ class _SameAtEveryTap(torch.nn.Module):
 class SharedVotes(MatrixCapsuleNetwork):
     """A child votes alike wherever it lies in a window, as in Aff-CapsNets."""
 
-    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions) -> None:
-        super().__init__(input_shape, classes, options)
+    options_type = MatrixOptions
+
+    def __init__(self, input_shape: Shape, classes: int, options: MatrixOptions, trunk: Trunk) -> None:
+        super().__init__(input_shape, classes, options, trunk)
         for layer in self.convolutional:
             parametrize.register_parametrization(layer, "weight", _SameAtEveryTap(layer.window.taps))
 
@@ -90,16 +94,28 @@ class FollowingPoses(MatrixCapsuleNetwork):
 
     options_type = FollowingOptions
 
-    def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
+    def forward_features(self, images: Tensor) -> Tensor:
+        """The loss needs two views of each image in one batch, so the trunk counts as part of the head."""
+        return images
+
+    def forward_head(self, features: Tensor) -> ModelOutput:
+        return super().forward_head(super().forward_features(features))
+
+    def forward_capsules(self, features: Tensor) -> nn.Capsules:
+        return super().forward_capsules(super().forward_features(features))
+
+    def forward_loss(self, images: Tensor, targets: Targets) -> Tensor:
         maps = (torch.eye(2) + _SKEW * (2 * torch.rand(len(images), 2, 2) - 1)).to(images.device)
         grid = F.affine_grid(F.pad(maps.inverse(), (0, 1)), list(images.shape), align_corners=False)
         both = torch.cat([images, F.grid_sample(images, grid, padding_mode="border", align_corners=False)])
-        logits, poses = self._with_features(both)
-        before, after = poses.unflatten(1, (-1, 4, 4))[:, :, :2].chunk(2)
+        output = self.forward_head(both)
+        before, after = output.embeddings.unflatten(1, (-1, 4, 4))[:, :, :2].chunk(2)
         # Relative to the change that is asked for, or poses of zero would do.
         wanted = maps[:, None] @ before
         error = (after - wanted).square().mean() / (wanted - before).square().mean()
-        return self.options.loss(self.head.routing, logits, labels.repeat(2), epoch) + self.options.following * error
+        return (
+            self.head_loss(output, replace(targets, labels=targets.labels.repeat(2))) + self.options.following * error
+        )
 
 
 nn.register_variant("learned-sharpness", LearnedSharpness())

@@ -12,11 +12,13 @@ import torch
 from sklearn.metrics import roc_auc_score
 from torch import Tensor
 
-from capsulate.data import DataOptions, Dataset, Split, load_dataset
+from capsulate.data import DataOptions, Dataset, Split, load_dataset, scan
 from capsulate.data.readers.digits import distorted
-from capsulate.inference.classifier import read_classifier
-from capsulate.inference.scoring import ModelOutput, infer, quick_program
-from capsulate.training.plan import choose_recipe, dataset_of
+from capsulate.inference import Classifier
+from capsulate.options.recipe import Recipe
+from capsulate.settings import read_request
+from capsulate.settings.merging import merge
+from capsulate.training.plan import load_data
 from capsulate.training.run import Run
 
 Stage = Literal["val", "test"]
@@ -60,7 +62,7 @@ class Distorted(Task):
     """Validation digits are distorted as test digits are, of which each counts once."""
 
     def splits(self, data: Dataset) -> Dataset:
-        mnist = load_dataset("mnist", DataOptions(val_fraction=0)).train
+        mnist = load_dataset(scan("mnist"), DataOptions(val_fraction=0)).train
         digits = distorted(mnist[len(data.train) :][:, 0], torch.Generator().manual_seed(1))
         val = replace(data.val, held=digits[:, None].numpy(), rows=np.arange(len(digits)))
         return replace(data, val=val, test=data.test.taken(torch.arange(_MNIST_TEST_DIGITS)))
@@ -91,33 +93,30 @@ class Unfamiliar(Task):
 
     def splits(self, data: Dataset) -> Dataset:
         known = {name: _where(split, split.labels < _KNOWN_CLASSES) for name, split in data.splits.items()}
-        return replace(data, classes=data.classes[:_KNOWN_CLASSES], **known)
+        return replace(data, manifest=replace(data.manifest, classes=data.classes[:_KNOWN_CLASSES]), **known)
 
     @torch.no_grad()
     def metrics(self, run: Run, data: Dataset, stage: Stage) -> Metrics:
-        classifier, reference = read_classifier(run.path), data.train.at_most(_REFERENCE_IMAGES)
+        classifier, reference = Classifier.open(run.path), data.train.at_most(_REFERENCE_IMAGES)
         own, foreign = (_named(name).splits[stage] for name in (self.settings["data"], self.foreign))
         inputs = {"known": data.splits[stage], "near": _where(own, own.labels >= _KNOWN_CLASSES), "far": foreign}
-        program = quick_program(model := classifier.model.eval())
-
-        def evidence(split: Split) -> ModelOutput:
-            return infer(model, split, classifier.preprocessing, program)
+        model = classifier.model.eval()
 
         def trunk_means(split: Split) -> Tensor:
             batches = (model.prepare(classifier.preprocessing.to_input(batch)) for batch in split.batches(100))
             return torch.cat([model.trunk(batch).mean((2, 3)) for batch in batches])
 
-        features, of_trunk, scores = evidence(reference).features, trunk_means(reference), {}
+        features, of_trunk, scores = classifier.infer(reference).embeddings, trunk_means(reference), {}
         for kind, split in inputs.items():
             split = split.at_most(_FOREIGN_IMAGES)
-            seen = evidence(split)
+            seen = classifier.infer(split)
             in_trunk = _closeness(trunk_means(split), of_trunk, reference.labels)
             probabilities = (seen.logits / classifier.temperature).softmax(1)
             scores[kind] = {
                 "probability": probabilities.amax(1),
                 "logit": seen.logits.amax(1),
-                "familiarity": classifier._familiarity(probabilities, seen.features),
-                **dict(_closeness(seen.features, features, reference.labels)),
+                "familiarity": classifier.calibration.familiarity(probabilities, seen.embeddings),
+                **dict(_closeness(seen.embeddings, features, reference.labels)),
                 **{f"trunk {name}": score for name, score in in_trunk},
             }
         metrics = {
@@ -154,14 +153,19 @@ def _where(split: Split, chosen: Tensor) -> Split:
 
 @cache
 def _named(name: str) -> Dataset:
-    return load_dataset(name, DataOptions())
+    return load_dataset(scan(name), DataOptions())
+
+
+def recipe_of(settings: dict[str, object]) -> Recipe:
+    """Return the recipe of these settings over the model's own defaults, with no preset for the data."""
+    return merge(*read_request(None, settings).layers)
 
 
 @cache
 def data_of(task: Task) -> Dataset:
     """Return the task's data, with one split for all seeds."""
-    recipe, _ = choose_recipe(None, task.settings, by_data=False)
-    return task.splits(dataset_of(recipe))
+    recipe = recipe_of(task.settings)
+    return task.splits(load_data(recipe, scan(recipe.data, recipe)))
 
 
 _FOLDER = Path(os.environ.get("CAPSULATE_DATA", ""))

@@ -6,21 +6,21 @@ from tempfile import TemporaryDirectory
 from typing import Any
 
 import designs  # noqa: F401
-from tasks import Metrics, Stage, Task, data_of
+from tasks import Metrics, Stage, Task, data_of, recipe_of
 
 from capsulate import console
 from capsulate.training import launch
 from capsulate.training.distributed import Distributed
-from capsulate.training.plan import choose_recipe, make_plan
+from capsulate.training.plan import make_plan
 
 
 def trial(task: Task, changes: dict[str, Any], stage: Stage) -> Metrics:
     """The last epoch is scored, on this stage's images alone."""
     settings = task.settings | changes | {"keep": "last"}
     with console.silenced(), TemporaryDirectory() as scratch:
-        data, (recipe, _) = data_of(task), choose_recipe(None, settings, by_data=False)
+        data, recipe = data_of(task), recipe_of(settings)
         # A few training images stand in for validation, which only fits the temperature here.
         given = replace(data, val=data.train.at_most(128), test=data.splits[stage])
-        run = launch.start(make_plan(recipe, dataset=given), Path(scratch, "run"), Distributed())
+        run = launch.start(make_plan(recipe, given), Path(scratch, "run"), Distributed())
         costs = {"parameters": run.metrics["parameters"], "seconds": run.metrics["train_seconds"]}
         return task.metrics(run, data, stage) | costs

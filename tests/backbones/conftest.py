@@ -1,6 +1,7 @@
 """Tiny backbones, and a hub on loopback that serves them."""
 
 import hashlib
+import json
 import shutil
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -38,14 +39,23 @@ def backbones(tmp_path_factory):
 @pytest.fixture(autouse=True)
 def hub(backbones, tmp_path, monkeypatch):
     """It has the tiny DINOv2 under the default's name. `requests` lists the paths that were asked for."""
-    from huggingface_hub import constants
+    from huggingface_hub import constants, hf_api
+
+    def listing(path):
+        if not path.startswith("/api/models/facebook/dinov2-small"):
+            return b""
+        files = [
+            {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "b" * 40}
+            for file in (backbones / "dinov2").iterdir()
+        ]
+        return json.dumps(files if "/tree/" in path else {"id": "facebook/dinov2-small", "sha": "a" * 40}).encode()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             server.requests.append(self.path)
             known = self.path.startswith("/facebook/dinov2-small/")
             file = backbones / "dinov2" / self.path.rpartition("/")[2]
-            content = file.read_bytes() if known and file.is_file() else b""
+            content = file.read_bytes() if known and file.is_file() else listing(self.path)
             self.send_response(200 if content else 404)
             self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
             self.send_header("X-Repo-Commit", "a" * 40)
@@ -69,6 +79,7 @@ def hub(backbones, tmp_path, monkeypatch):
     monkeypatch.setattr(constants, "HUGGINGFACE_CO_URL_TEMPLATE", address + "/{repo_id}/resolve/{revision}/{filename}")
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "cache"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(hf_api.api, "endpoint", address)
     yield server
     server.shutdown()
     server.server_close()

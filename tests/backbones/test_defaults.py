@@ -6,19 +6,16 @@ import numpy as np
 import pytest
 import torch
 from torch.utils.flop_counter import FlopCounterMode
+from toys import chosen, planned
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.training.plan import choose_recipe, make_plan
-
-
-def chosen(data, recipe=None, **settings):
-    return choose_recipe(recipe, {"data": data, **settings})[0]
+from capsulate.settings.resolving import options_of
 
 
 def test_photographs_get_the_backbone_and_one_line_that_says_so(large_photos, command, hub):
     status, out, err = command("train", large_photos, "--epochs", 2, "--out", "run")
-    [line] = (line for line in err.splitlines() if "backbone" in line)
+    [line] = (line for line in err.splitlines() if "Using" in line)
     assert all(part in line for part in ("facebook/dinov2-small", "a download of", "MB", "--backbone none"))
     recipe = capsulate.Run("run").recipe
     assert (status, recipe.model, recipe.backbone, recipe.size) == (
@@ -40,8 +37,8 @@ def test_photographs_get_the_backbone_and_one_line_that_says_so(large_photos, co
         {"size": 64},
         {"model": "capsnet"},
         {"trunk": "residual"},
-        {"variant": "hinton"},
-        {"iterations": "212"},
+        {"standardize": "image"},
+        {"preset": "none"},
         {"recipe": "default-matrix"},
     ],
 )
@@ -56,22 +53,33 @@ def test_so_do_thumbnails_named_data_other_channels_and_a_start(photos, large_ph
     assert ([recipe.model for recipe in recipes], hub.requests) == (["matrix"] * 4, [])
 
 
-def test_recipes_and_named_data_take_nothing_from_the_data(large_photos):
+@pytest.mark.parametrize("settings", [{"iterations": "212"}, {"iterations": "212", "variant": "hinton"}])
+def test_a_schedule_of_three_layers_keeps_the_backbone(large_photos, settings):
+    model = planned(large_photos, **settings).model
+    assert model.name == "capsule-head"
+    assert [layer.iterations for layer in (*model.convolutional, model.head)] == [2, 1, 2]
+
+
+def test_a_recipe_file_lies_over_the_preset_unless_it_asks_for_none(large_photos):
     Path("mine.toml").write_text("epochs = 7")
-    assert chosen(large_photos, "mine.toml").given() == chosen("sample", epochs=7).given() | {"data": str(large_photos)}
+    assert chosen(large_photos, "mine.toml") == chosen(large_photos, epochs=7)
+    Path("mine.toml").write_text('epochs = 7\npreset = "none"')
+    own = {"data": str(large_photos), "size": (44, 44)}
+    assert chosen(large_photos, "mine.toml").to_dict() == chosen("sample", epochs=7).to_dict() | own
     assert not chosen("sample").changes_images
 
 
 @pytest.mark.parametrize("listens", [False, True])
-def test_without_the_hub_auto_warns_and_a_name_is_an_error(large_photos, hub, capsys, monkeypatch, listens):
-    monkeypatch.setattr("capsulate.models.hub._SECONDS_TO_ANSWER", 0.2)
+def test_without_the_hub_training_stops_and_names_the_way_to_train_from_scratch(
+    large_photos, hub, monkeypatch, listens
+):
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_ETAG_TIMEOUT", 0.2)
     hub.shutdown()
     if not listens:
         hub.server_close()
-    assert chosen(large_photos) == chosen(large_photos, backbone="none")
-    assert capsys.readouterr().err.count("warning: Cannot download") == 1
-    with pytest.raises(CapsulateError, match="Cannot download"):
-        chosen(large_photos, backbone="facebook/dinov2-small")
+    with pytest.raises(CapsulateError, match=r"Cannot download.*--backbone none"):
+        capsulate.train(large_photos)
+    assert not Path("runs").exists()
 
 
 def test_finetune_needs_a_backbone(photos):
@@ -83,7 +91,7 @@ def test_finetune_needs_a_backbone(photos):
 @pytest.mark.parametrize("model", ["matrix", "cnn"])
 def test_from_scratch_a_larger_input_costs_little_more_and_every_pixel_counts(large_photos, model):
     def work(size):
-        network = make_plan(chosen(large_photos, backbone="none", size=size, model=model)).model.eval()
+        network = planned(large_photos, backbone="none", size=size, model=model).model.eval()
         images = torch.rand(1, *network.input_shape, requires_grad=True)
         with capsulate.use_backend("reference"), FlopCounterMode(display=False) as counter:
             network(images)
@@ -98,13 +106,15 @@ def test_defaults_never_flip_or_crop(photos, large_photos):
         assert not any(
             [recipe.flip, recipe.shift, recipe.scale, recipe.rotate, recipe.margin, recipe.erase, recipe.fit]
         )
-    assert chosen(photos).inset > 0 == chosen(photos, shift=0.1).inset
 
 
-def test_many_small_images_get_the_lean_network_unless_another_is_asked_for():
+def test_many_small_images_get_the_lean_network():
     np.savez("many.npz", np.zeros((28_000, 12, 12), np.uint8), np.arange(28_000) % 2)
-    lean = chosen("mnist"), chosen("cifar-10", model="cnn"), chosen("mnist", iterations=111), chosen("many.npz")
+    lean = [
+        chosen("many.npz", **settings)
+        for settings in ({}, {"model": "cnn"}, {"iterations": 111}, {"variant": "hasani"})
+    ]
     assert {(each.trunk_widths, each.types, each.optimizer) for each in lean} == {((16, 48, 64), (8, 8, 16), "muon")}
-    others = [chosen("mnist", "default-matrix"), chosen("sample"), chosen("many.npz", limit=900)]
-    others += [chosen("mnist", **each) for each in ({"per_class": 9}, {"trunk": "stem"}, {"variant": "hasani"})]
-    assert {(each.options().types, each.optimizer) for each in others} == {((8, 16, 16), "adamw")}
+    others = [chosen("many.npz", "default-matrix"), chosen("sample"), chosen("many.npz", limit=900)]
+    assert {(options_of(each).types, each.optimizer) for each in others} == {((8, 16, 16), "adamw")}
+    assert options_of(chosen("many.npz", trunk="stem")).trunk_widths == (64,)

@@ -12,8 +12,8 @@ from torch.nn import functional as F
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.inference.model_file import FORMAT
 from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.options.rules import PRESENT_FORMAT as FORMAT
 
 ENVIRONMENT = dict(os.environ)  # before any fixture
 
@@ -28,7 +28,9 @@ def test_the_features_are_those_of_transformers(backbones, name, extra):
     grid = hidden.flatten(2).mT if extra is None else hidden[:, extra:]
     expected = torch.cat([hidden[:, :1] if extra else grid.mean(1, keepdim=True), grid], 1)
     model = capsulate.create_model("matrix", (3, 40, 40), 3, backbone=str(backbones / name), iterations=(2, 1, 2))
-    torch.testing.assert_close(model.train().encode(images)[..., : expected.shape[-1]], expected, atol=1e-4, rtol=1e-4)
+    torch.testing.assert_close(
+        model.train().forward_features(images)[..., : expected.shape[-1]], expected, atol=1e-4, rtol=1e-4
+    )
     assert model.capsules(images).poses.shape == (2, 3, 16)
 
 

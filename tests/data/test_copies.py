@@ -8,10 +8,11 @@ import pytest
 import torch
 from layouts import CLASSES, class_folders
 from PIL import Image
+from sources import load_source
 from toys import QUICK, as_flags
 
 import capsulate
-from capsulate.data import DataOptions, load_dataset
+from capsulate.data import DataOptions
 from capsulate.data.near_duplicates import find_copies
 
 
@@ -32,7 +33,7 @@ def save(picture, path, **options):
 
 
 def named_sets(dataset):
-    return {frozenset(copy.name for copy in each) for each in dataset.copies.sets}
+    return {frozenset(copy.name for copy in each) for each in dataset.duplicates.sets}
 
 
 @pytest.mark.parametrize("size", [28, 100])
@@ -46,7 +47,7 @@ def test_resized_and_recompressed_copies_are_found_and_similar_images_are_not(ro
         similar = original.rotate(4), original.point(lambda level: 0.9 * level), Image.fromarray(spotted)
         for number, each in enumerate([*similar, Image.fromarray(np.asarray(original)[..., ::-1])]):
             save(each, root / f"test/b/{seed}-{number}.png")
-    dataset = load_dataset(root, DataOptions(size=(size, size), val_fraction=0))
+    dataset = load_source(root, DataOptions(size=(size, size), val_fraction=0))
     assert named_sets(dataset) == {frozenset([f"train/{'ab'[n % 2]}/{n}.png", f"test/a/{n}.jpg"]) for n in range(12)}
     assert "12 of the 60 test images" in dataset.leaks()
     assert "12 images have a duplicate under another label" in dataset.leaks()
@@ -69,7 +70,7 @@ def thrice(root):
 
 @pytest.mark.parametrize("options", [{}, {"seed": 1}, {"per_class": 9}, {"folds": 3, "fold": 2}, {"group": r"/(\d)"}])
 def test_copies_stay_on_one_side_of_a_drawn_split(thrice, options):
-    dataset = load_dataset(thrice, DataOptions(size=(24, 24), val_fraction=0.2, **options))
+    dataset = load_source(thrice, DataOptions(size=(24, 24), val_fraction=0.2, **options))
     scenes = [{name.partition("-")[0] for name in split.names} for split in dataset.splits.values()]
     assert len(set.union(*scenes)) == sum(map(len, scenes))
     assert len(dataset.val) >= 9
@@ -79,7 +80,7 @@ def test_copies_stay_on_one_side_of_a_drawn_split(thrice, options):
 
 def test_dropping_keeps_one_of_each_repeat_and_no_image_with_two_labels(thrice):
     shutil.copy(thrice / "a/0-48.png", thrice / "b/x.png")
-    dataset = load_dataset(thrice, DataOptions(size=(24, 24), val_fraction=0, drop_duplicates=True))
+    dataset = load_source(thrice, DataOptions(size=(24, 24), val_fraction=0, drop_duplicates=True))
     assert sorted(int(name[2:].partition("-")[0]) for name in dataset.train.names) == list(range(1, 40))
 
 
@@ -110,7 +111,7 @@ def test_data_and_train_both_say_so_and_list_every_pair(leaky, command):
     pairs = {(f"training/{name}/{n}.png", f"testing/{name}/{n}.png") for name in CLASSES for n in range(3)}
     for file in "photos-duplicates.csv", "run/duplicates.csv":
         assert {(row["image"], row["copy"]) for row in csv.DictReader(Path(file).read_text().splitlines())} == pairs
-    clean = load_dataset(leaky, DataOptions(drop_duplicates=True))
+    clean = load_source(leaky, DataOptions(drop_duplicates=True))
     assert (len(clean.train), len(clean.test), clean.leaks()) == (21, 9, "9 duplicates are left out of training.")
 
 

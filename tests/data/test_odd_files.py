@@ -4,11 +4,12 @@ import numpy as np
 import pytest
 import torch
 from PIL import Image
+from sources import load_source
 from toys import QUICK, patterns
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.data import DataOptions, Preprocessing, decode_images, load_dataset
+from capsulate.data import DataOptions, Preprocessing, decode_images
 
 
 def read(source, height, width):
@@ -48,7 +49,7 @@ def test_arrays_keep_every_channel(noise, channels, dtype, first):
     images = noise(6, channels, 9, 9)
     stored = images if dtype == np.uint8 else (images / 255).astype(dtype)
     np.savez("bands.npz", images=stored if first else stored.transpose(0, 2, 3, 1), labels=np.arange(6) % 2)
-    np.testing.assert_array_equal(load_dataset("bands.npz", DataOptions(val_fraction=0)).train.images, images)
+    np.testing.assert_array_equal(load_source("bands.npz", DataOptions(val_fraction=0)).train.images, images)
 
 
 def test_a_model_learns_from_the_last_of_four_channels(noise, command):
@@ -67,4 +68,4 @@ def test_a_model_learns_from_the_last_of_four_channels(noise, command):
 
 def test_with_a_colour_asked_for_the_last_channel_is_transparency():
     np.savez("clear.npz", images=np.zeros((4, 9, 9, 4), np.uint8), labels=np.arange(4) % 2)
-    assert (load_dataset("clear.npz", DataOptions(color="rgb")).train.images == 255).all()
+    assert (load_source("clear.npz", DataOptions(color="rgb")).train.images == 255).all()

@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
 from PIL import Image
+from sources import load_source
 
-from capsulate.data import DataOptions, load_dataset, load_split
+from capsulate.data import DataOptions, load_split
 from capsulate.data.signatures import seen, signatures
 
 
@@ -15,7 +16,7 @@ def test_training_images_are_recognised_under_other_names_and_formats(tmp_path, 
             path = tmp_path / folder / "ab"[number % 2] / name
             path.parent.mkdir(parents=True, exist_ok=True)
             Image.fromarray(picture).save(path)
-    dataset = load_dataset(tmp_path / "first", DataOptions(val_fraction=0.3, **options))
+    dataset = load_source(tmp_path / "first", DataOptions(val_fraction=0.3, **options))
     again = load_split(tmp_path / "second", dataset.preprocessing, dataset.classes)
 
     recognised = np.array(again.names)[seen(again, signatures(dataset.train))]
@@ -24,7 +25,7 @@ def test_training_images_are_recognised_under_other_names_and_formats(tmp_path, 
 
 
 def test_signatures_take_eight_bytes_an_image_and_mistake_no_other_image():
-    dataset = load_dataset("sample", DataOptions())
+    dataset = load_source("sample", DataOptions())
     stored = signatures(dataset.train)
     assert stored.nbytes == 8 * len(dataset.train)
     assert seen(dataset.train, stored).all()

@@ -9,8 +9,8 @@ from toys import SMALL, python, small_classifier, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.inference.model_file import FORMAT
 from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.options.rules import PRESENT_FORMAT as FORMAT
 
 
 def rewrite(source, target, **changes):

@@ -4,12 +4,12 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from capsulate.inference.tasks import fit_temperature
 from PIL import Image
 from toys import small_classifier
 
 import capsulate
 from capsulate import CapsulateError, Classifier, Ensemble
+from capsulate.tasks import MULTICLASS
 
 
 def values(predictions, kind):
@@ -73,7 +73,7 @@ def test_the_temperature_that_drew_the_labels_is_found(temperature):
     torch.manual_seed(0)
     logits = 2 * torch.randn(20_000, 5)
     labels = torch.multinomial(logits.softmax(1), 1)[:, 0]
-    assert fit_temperature(logits * temperature, labels) == pytest.approx(temperature, rel=0.03)
+    assert MULTICLASS.fit(logits * temperature, labels).temperature == pytest.approx(temperature, rel=0.03)
 
 
 def test_an_ensemble_of_different_architectures_sizes_and_class_orders(photos):

@@ -8,15 +8,15 @@ from toys import QUICK, SMALL, example, interrupt_after, patterns, python, weigh
 
 import capsulate
 from capsulate import CapsulateError, nn
-from capsulate.models import MODELS
-from capsulate.models.registry import RECIPES
+from capsulate.models.own_networks import RECIPES
+from capsulate.models.registry import MODELS
 from capsulate.nn.routing import VARIANTS
-from capsulate.options.declaration import DECLARED
+from capsulate.options.models import MODEL_OPTIONS
 
 
 @pytest.fixture(autouse=True)
 def _forgotten_afterwards():
-    before = [(each, dict(each)) for each in (MODELS, RECIPES, VARIANTS, DECLARED)]
+    before = [(each, dict(each)) for each in (MODELS, RECIPES, VARIANTS, MODEL_OPTIONS)]
     yield
     for registry, content in before:
         registry.clear()
@@ -51,7 +51,7 @@ def test_the_documented_network_trains_resumes_sweeps_reports_and_exports(photos
     rows = capsulate.sweep(photos, out="study", seeds=1, **settings).table.rows
     assert [row.configuration for row in rows] == ["mine", "cnn"]
     assert weights_of(capsulate.resume("stopped", report=False)) == weights_of("study/mine-seed0")
-    del MODELS["mine"]
+    del MODELS["mine"], MODEL_OPTIONS["mine"]
     with pytest.raises(CapsulateError, match="Unknown model 'mine'"):
         capsulate.load(run)
 
@@ -107,9 +107,9 @@ def test_an_installed_package_offers_its_models_and_rules_to_the_command(photos)
     assert python("-c", opened, PYTHONPATH="site") == "4 gated\n"
 
 
-def test_a_rule_of_ones_own_may_keep_a_name_that_was_free(photos):
-    nn.register_variant("self-routing", rule := nn.EMRouting(variance_floor=0.5))
-    assert capsulate.create_model("matrix", (1, 22, 22), 3, variant="self-routing").head.routing == rule
+def test_a_rule_of_ones_own_cannot_take_a_built_in_name():
+    with pytest.raises(CapsulateError, match="already a variant"):
+        nn.register_variant("self-routing", nn.EMRouting(variance_floor=0.5))
 
 
 def test_one_sweep_compares_rules_that_iterate_and_one_that_does_not(photos):

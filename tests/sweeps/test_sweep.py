@@ -6,13 +6,12 @@ import time
 from pathlib import Path
 
 import pytest
-from toys import COMMAND, QUICK, SMALL, as_flags, weights_of
+from toys import COMMAND, QUICK, SMALL, as_flags, chosen, weights_of
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.sweeps.grid import configurations
+from capsulate.sweeps.grid import Grid
 from capsulate.training.devices import thread_count
-from capsulate.training.plan import choose_recipe
 from capsulate.training.state import State
 from capsulate.training.trainer import Trainer
 
@@ -22,7 +21,7 @@ def sweep(photos, out="sweep", **settings):
 
 
 def names(schedules=(), up_to=None, variants=(), controls=True, **settings):
-    return list(configurations(choose_recipe(None, settings)[0], schedules, up_to, variants, controls))
+    return list(Grid(schedules, up_to, variants, None, controls).configurations(chosen(**settings)))
 
 
 def test_the_grid():

@@ -6,11 +6,10 @@ import sys
 import weakref
 
 import torch
-from toys import SMALL, tick_with_steps
+from toys import SMALL, planned, tick_with_steps
 
 from capsulate.cli import main
 from capsulate.training.distributed import Distributed, joined, restarts
-from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
 
@@ -24,7 +23,7 @@ def gradients(data, peers):
     }
     for label, (name, options) in cases.items():
         trainer = Trainer(
-            make_plan(choose_recipe(None, {"data": data, "model": name, "rotate": 10, **SMALL[name], **options})[0]),
+            planned(data, model=name, rotate=10, **SMALL[name], **options),
             peers,
         )
         trainer.model.eval()

@@ -11,11 +11,10 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import GridSearchCV, cross_val_score
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
-from toys import QUICK, SMALL, example, patterns, small_classifier
+from toys import QUICK, SMALL, example, patterns, planned, small_classifier
 
 import capsulate
 from capsulate.sklearn import CapsuleClassifier
-from capsulate.training.plan import choose_recipe, make_plan
 
 IMAGES, LABELS = patterns(3, 20)
 NAMES = np.array(["10", "owl", "9"])[LABELS]
@@ -79,7 +78,7 @@ def test_a_new_class_leaves_what_is_known_of_the_others(name, options):
     np.savez("data.npz", IMAGES, np.array(["a", "cat", "new", "owl"])[np.arange(60) % 4])
     old, new = (
         start.model.state_dict(),
-        make_plan(*choose_recipe(None, {"data": "data.npz", "from": "start.safetensors"})).model.state_dict(),
+        planned("data.npz", start_from="start.safetensors").model.state_dict(),
     )
     grown = [key for key in old if old[key].shape != new[key].shape]
     assert grown and all(torch.equal(old[key], new[key]) for key in old.keys() - grown)

@@ -1,19 +1,20 @@
 from pathlib import Path
 
 import pytest
-from capsulate.training.presets import read_recipe, shipped_recipes
 from toys import ROOT
 
 from capsulate import CapsulateError
 from capsulate.benchmarking.sizes import recipe_sizes
-from capsulate.options.declaration import DECLARED
-from capsulate.options.recipe import Recipe
-from capsulate.training.plan import choose_recipe
+from capsulate.options.recipe import Recipe, all_options
+from capsulate.settings import read_request
+from capsulate.settings.files import read_recipe, shipped_recipes
+from capsulate.settings.merging import merge
+from capsulate.settings.resolving import options_of
 from capsulate.training.schedule import out_of_patience, plateau_factor, rate_factor
 
 
 def chosen(recipe=None, **changes):
-    return choose_recipe(recipe, changes)[0]
+    return merge(*read_request(recipe, changes).layers)
 
 
 def test_defaults_then_the_file_then_flags():
@@ -61,8 +62,8 @@ def test_a_bad_recipe_names_its_cause(content, message):
 def test_a_matrix_recipe_carries_over_to_the_control_and_to_other_variants(name):
     matrix, cnn = chosen(name), chosen(name, model="cnn")
     assert (cnn.epochs, cnn.learning_rate, cnn.rotate) == (matrix.epochs, matrix.learning_rate, matrix.rotate)
-    assert cnn.options().trunk_widths == matrix.options().trunk_widths
-    assert cnn.options().label_smoothing == matrix.options().label_smoothing
+    assert options_of(cnn).trunk_widths == options_of(matrix).trunk_widths
+    assert options_of(cnn).label_smoothing == options_of(matrix).label_smoothing
     for variant in "hasani", "normalized":
         assert chosen(name, variant=variant).options().variant == variant
 
@@ -75,7 +76,7 @@ def test_no_default_flips_or_crops(name):
 
 def test_every_key_is_documented():
     text = "".join(page.read_text() for page in (ROOT / "docs").glob("*.md"))
-    flags = (f"`--{name.replace('_', '-')}`".replace("start-", "") for name in DECLARED if name != "data")
+    flags = (f"`--{name.replace('_', '-')}`".replace("start-", "") for name in all_options() if name != "data")
     assert [flag for flag in flags if flag not in text] == []
 
 

@@ -9,13 +9,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from toys import QUICK, as_flags, patterns, weights_of, write_photos
+from toys import QUICK, as_flags, patterns, planned, weights_of, write_photos
 
 import capsulate
 from capsulate import CapsulateError
 from capsulate.training import loop
 from capsulate.training.distributed import Distributed
-from capsulate.training.plan import choose_recipe, make_plan
 from capsulate.training.trainer import Trainer
 
 
@@ -144,13 +143,13 @@ def test_balance_draws_rare_classes_as_often():
     images, _ = patterns(2, 500)
     np.savez("data.npz", images=images, labels=np.arange(1000) < 50)
     for balance, share in (False, 0.05), (True, 0.5):
-        plan = make_plan(choose_recipe(None, {"data": "data.npz", "balance": balance, **QUICK})[0])
+        plan = planned("data.npz", balance=balance, **QUICK)
         drawn = torch.cat(Trainer(plan, Distributed()).batches(0))
         assert plan.dataset.train.labels[drawn].float().mean().item() == pytest.approx(share, abs=0.04)
 
 
 def test_a_small_set_gets_enough_steps(photos):
-    recipe = make_plan(choose_recipe(None, {"data": photos})[0]).recipe
+    recipe = planned(photos).recipe
     assert recipe.epochs * 66 / recipe.batch_size > 200
 
 

@@ -5,16 +5,17 @@ import numpy as np
 import onnxruntime
 import pytest
 import torch
-from capsulate.inference.tasks import Multilabel
 from layouts import table
 from PIL import Image
 from sklearn.metrics import f1_score
+from sources import load_source
 from toys import QUICK, SMALL
 
 import capsulate
 from capsulate import CapsulateError, nn
-from capsulate.data import DataOptions, load_dataset, on_disk
+from capsulate.data import DataOptions, on_disk
 from capsulate.sklearn import CapsuleClassifier
+from capsulate.tasks import MULTILABEL, Calibration
 
 NAMES = np.array(["across", "down", "spot"])
 
@@ -53,10 +54,10 @@ def test_cells_columns_rows_arrays_and_lists_give_the_same_labels():
     ]
     for data in sources:
         with on_disk(data) as source:
-            dataset = load_dataset(source, DataOptions(multi_label=True, val_fraction=0))
+            dataset = load_source(source, DataOptions(multi_label=True, val_fraction=0))
             assert (dataset.classes, dataset.train.labels.tolist()) == (tuple(NAMES), rows.tolist())
             with pytest.raises(CapsulateError, match="--multi-label"):
-                load_dataset(source, DataOptions())
+                load_source(source, DataOptions())
 
 
 def test_the_loss_by_hand():
@@ -66,8 +67,9 @@ def test_the_loss_by_hand():
 
 def test_each_threshold_has_the_best_f1():
     truth = torch.rand(80, 3, generator=(generator := torch.Generator().manual_seed(0))) < torch.tensor([0.1, 0.5, 0])
-    task, temperature = Multilabel.fitted(logits := truth + torch.randn(80, 3, generator=generator), truth.long())
-    probabilities = task.probabilities(logits.double(), temperature)
+    logits = truth + torch.randn(80, 3, generator=generator)
+    task = Calibration(MULTILABEL, MULTILABEL.fit(logits, truth.long()))
+    probabilities = task.probabilities(logits.double())
     for label in 0, 1:
         best = max(f1_score(truth[:, label], logits[:, label] >= each) for each in logits[:, label])
         assert f1_score(truth[:, label], task.decide(probabilities)[:, label]) == pytest.approx(best)

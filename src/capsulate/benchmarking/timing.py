@@ -14,9 +14,10 @@ from capsulate.console import notify, silenced
 from capsulate.errors import CapsulateError
 from capsulate.inference import Classifier
 from capsulate.memory import require_memory
-from capsulate.models import Model, create_model, model_type
+from capsulate.models import Model, create_model
 from capsulate.models.vector import SingleHeadModel
 from capsulate.ops import Backend, BackendRecord, backend_for, exact_float32, record_backends, use_backend
+from capsulate.options.models import known_model
 from capsulate.training.budget import device_memory, step_memory
 from capsulate.training.devices import find_device
 from capsulate.validation import coerce, require
@@ -106,7 +107,7 @@ def benchmark(
         repeats: Timed passes after a warm-up. The shortest counts.
         model_options: Those of `create_model`, for every one of `models`.
     """
-    names = list(dict.fromkeys(model_type(name).name for name in coerce("models", models, tuple[str, ...])))
+    names = list(dict.fromkeys(known_model(name) for name in coerce("models", models, tuple[str, ...])))
     require(names and "cnn" not in names, f"The benchmark times routing. Choose models from {', '.join(MODELS)}.")
     batch, repeats = coerce("batch", batch, int | None), coerce("repeats", repeats, int)
     require(batch is None or batch >= 1, f"batch must be at least 1, not {batch}.")
@@ -144,9 +145,9 @@ def benchmark_trained(
     batch = 1 if batch is None else batch
     require(min(batch, repeats) >= 1, f"batch and repeats must be at least 1, not {batch} and {repeats}.")
     require_memory(batch * math.prod(preprocessing.held_shape), f"A batch of {batch:,}", "Use a smaller one.")
-    model = classifier.model if place.type == "cpu" else classifier.model.to(place)
+    model = classifier.model.to(place)
     images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=torch.uint8)}
-    work = _Work("prediction", lambda: classifier._outputs(images).scores, [])
+    work = _Work("prediction", lambda: classifier.decide(images).scores, [])
     timings = []
     backends: list[Backend] = [backend_for(place), "reference"]
     for backend in dict.fromkeys(backends):

@@ -171,8 +171,8 @@ def _activations(children: Capsules | Tensor) -> Tensor:
 
 
 def _passed_down(layer: Any, children: Any, assignments: Tensor, relevance: Tensor) -> Tensor:
-    """Each parent's relevance goes to its children [N, H, W, types], by what their votes add to its pose."""
-    padding, votes = layer.padding, layer._votes(children)
+    """Pass each parent's relevance to its children [N, H, W, types], by what their votes add to its pose."""
+    padding, votes = layer.padding, layer.cast_votes(children)
     padded, dense, weights = votes.activations, votes.dense(), assignments * votes.children()[1][..., None]
     count, height, width, types = padded.shape
     seen = layer.window.positions(height, width, padded.device)

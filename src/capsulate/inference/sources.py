@@ -47,7 +47,7 @@ def decode_sources(
 ) -> tuple[dict[Preprocessing, Tensor], list[int]]:
     """Return the images that can be read, decoded in each of these ways, and their places among the sources.
 
-    Without `on_unreadable`, one that cannot be read is an error. `first_number` is that of the first source in messages.
+    Without `on_unreadable`, one that cannot be read is an error. Messages count from `first_number`.
     """
     with console.silenced():
         decoded = {preprocessing: decode_images(sources, preprocessing) for preprocessing in preprocessings}

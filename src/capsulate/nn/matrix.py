@@ -65,8 +65,6 @@ class RoutedCapsules(RuledLayer):
             poses, activations = F.pad(poses, (0, 0, 0, 0, *around)), F.pad(activations, (0, 0, *around))
         return cast_votes(poses, activations, self.weight, self.window)
 
-    _votes = cast_votes
-
     def route(
         self, children: Capsules, earlier: Tensor | None = None, iterations: int | None = None
     ) -> tuple[Tensor, Tensor]:

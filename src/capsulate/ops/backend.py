@@ -67,13 +67,11 @@ def record_backends() -> Iterator[BackendRecord]:
         _state.records = before
 
 
-def backend_for(device: torch.device, dtype: torch.dtype = torch.float32, *, pose_size: int = 4) -> Backend:
+def backend_for(device: torch.device, dtype: torch.dtype = torch.float32) -> Backend:
     """Return the backend that such tensors prefer now, which is never `auto`.
 
     An operator may still fall back to the reference. `record_backends` tells whether one did.
     """
-    if pose_size != 4:
-        return "reference"
     backend, _ = _preferred(device, dtype)
     return "reference" if known_failure(backend) else backend
 

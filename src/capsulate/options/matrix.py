@@ -48,7 +48,7 @@ class LayerOptions(Options):
         return primary + 16 * sum(window**2 * children * parents for window, (children, parents) in layers)
 
     def set_default_windows(self, later_window: int) -> None:
-        """Give the first layer a window of 3 that halves the grid and the others `later_window`, unless they have one."""
+        """Give the first layer a window of 3 that halves the grid and the others `later_window`, by default."""
         layers = len(self.types) - 1
         self.set_defaults(windows=(3, *[later_window] * layers)[:layers], strides=(2, *[1] * layers)[:layers])
         require(len(self.windows) == len(self.strides) == layers, f"windows and strides take {layers} values each.")

@@ -74,7 +74,7 @@ def with_given_data_found(settings: Settings, folder: Path) -> Settings:
 
 
 def stored_settings(recipe: Recipe) -> Settings:
-    """Return what a run or a sweep stores of a recipe. Data that it keeps itself has no path, so the folder can move."""
+    """Return what a run or a sweep stores of a recipe. Data that it keeps has no path, so the folder can move."""
     settings = recipe.to_dict()
     return settings | {"data": GIVEN} if Path(recipe.data).name == GIVEN else settings
 

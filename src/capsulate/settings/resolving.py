@@ -32,7 +32,7 @@ def with_backbone_input(recipe: Recipe, image_side: float) -> Recipe:
 
 
 def with_size(recipe: Recipe, manifest: Manifest, side: int) -> tuple[Recipe, list[Notice]]:
-    """Resolve the input's size: the images' own if they are small, or else their shape at the area of `side` squared."""
+    """Resolve the input's size: the images' own if they are small, or their shape at the area of `side` squared."""
     preprocessing, notices = explain_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
     return replace(recipe, size=(preprocessing.height, preprocessing.width)), notices
 

@@ -104,7 +104,7 @@ def joined() -> Iterator[Distributed]:
 
 
 def _new_prefix(store: Any, rank: int, size: int) -> str:
-    """Return one that all processes share, and no earlier start had: the store still holds the dead processes' addresses."""
+    """Return one that all processes share and no earlier start had, since the store still holds dead addresses."""
     own = f"capsulate/{uuid.uuid4().hex}"
     if rank:
         store.set(f"capsulate/asking/{rank}", own)
