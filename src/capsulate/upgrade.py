@@ -20,10 +20,8 @@ def upgrade_recipe(settings: Stored, stored_format: int) -> Stored:
 
 def upgrade_model(description: Stored) -> Stored:
     """Upgrade the JSON description of a model file. Its tensors need no change."""
-    if description["format"] < 2:
-        description = {"reading": {}, "task": {}} | description
     if description["format"] < 3:
-        description = description | {"task": _named_task(description["task"])}
+        description = {"reading": {}} | description | {"task": _named_task(description.get("task"))}
     return description | {"format": PRESENT_FORMAT}
 
 

@@ -41,9 +41,14 @@ def test_without_its_images_the_good_report_is_kept(run, command):
     assert Path("run/report.html").read_text() == good
 
 
-def test_arrays_that_have_grown_keep_the_good_report(command):
+def test_arrays_that_were_rewritten_keep_the_good_report(command):
     np.savez("data.npz", *patterns(3, 20))
     good = (capsulate.train("data.npz", out="run", **QUICK | {"epochs": 1}).path / "report.html").read_text()
-    np.savez("data.npz", *patterns(3, 21))
+    np.savez("data.npz", *(array[::-1] for array in patterns(3, 20)))
     assert "have changed" in command("report", "run").err
     assert Path("run/report.html").read_text() == good
+
+
+def test_a_run_without_a_manifest_is_reported_on_the_images_that_it_listed(run, command, monkeypatch):
+    Path("run/manifest.json").unlink()
+    test_new_images_do_not_change_which_are_scored(run, command, monkeypatch)

@@ -9,7 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from capsulate.data.manifest import LeftOut, Manifest, SplitName, classes_of
+from capsulate.data.classes import find_class
+from capsulate.data.manifest import LeftOut, Manifest, SplitName, classes_in, classes_of
 from capsulate.data.notices import Skipped
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.named import NAMED
@@ -154,6 +155,8 @@ def _with_images_of(manifest: Manifest, scanned: Manifest) -> Manifest:
             f"{scanned.source} has lost {len(lost):,} of this run's images, such as {manifest.names[lost[0]]}. "
             "Put them back, or give the data's new place with --data."
         )
+    if manifest.source != GIVEN and not manifest.is_multilabel:
+        _require_same_labels(manifest, scanned)
     return replace(
         manifest,
         source=scanned.source,
@@ -164,6 +167,16 @@ def _with_images_of(manifest: Manifest, scanned: Manifest) -> Manifest:
         tables={} if scanned.source == GIVEN else manifest.tables,
         save_copy=scanned.save_copy,
     )
+
+
+def _require_same_labels(manifest: Manifest, scanned: Manifest) -> None:
+    """An array's images are known only by their places, so other labels there mean other images."""
+    now = dict(zip(scanned.names, scanned.labels, strict=True))
+    for before, after in {(label, now[name]) for name, label in zip(manifest.names, manifest.labels, strict=True)}:
+        if before is not None and find_class(next(iter(classes_in(after)), ""), classes_in(before)) is None:
+            raise CapsulateError(
+                f"The images or labels of {scanned.source} have changed since this run began. Put them back."
+            )
 
 
 def _parse(file: Path) -> tuple[Manifest, list[str | None]]:

@@ -9,15 +9,15 @@ from torch.autograd import forward_ad
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 # Tools that look for BatchNorm in a model, such as SyncBatchNorm's converter, test for this class.
-BatchNormBase: TypeAlias = torch.nn.modules.batchnorm._BatchNorm
+BatchNormBase: TypeAlias = torch.nn.modules.batchnorm._BatchNorm  # noqa: SLF001
 
 # The symbols of PyTorch's own OpenMP can be looked up through this file.
-TORCH_LIBRARY: str = torch._C.__file__
+TORCH_LIBRARY: str = torch._C.__file__  # noqa: SLF001
 
 
 def is_transformed() -> bool:
     """Return whether `torch.func` or forward-mode autograd is at work, which only the reference can follow."""
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0  # noqa: SLF001
 
 
 def constant_when_compiled(function: _Function) -> _Function:
@@ -25,5 +25,5 @@ def constant_when_compiled(function: _Function) -> _Function:
 
     This is `torch.compiler.assume_constant_result`, which would import the whole compiler at every start.
     """
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]  # noqa: SLF001
     return function

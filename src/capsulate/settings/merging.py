@@ -32,7 +32,7 @@ def merge(*layers: Settings) -> Recipe:
     settings = model_defaults(model)
     for layer in layers:
         carried = _carried_over(layer, model)
-        outdated = _outdated_by(carried, settings)
+        outdated = _outdated_by_trunk(carried, settings) | _outdated_by_rule(layer, settings)
         settings = {name: value for name, value in settings.items() if name not in outdated} | carried
     if settings.get("backbone") == "none":
         require(not needs_backbone(model), f"The {model} model needs a backbone. Choose --model matrix or cnn.")
@@ -77,25 +77,34 @@ def _carried_over(layer: Settings, model: str) -> Settings:
     return {name: value for name, value in layer.items() if name not in dropped}
 
 
-def _outdated_by(layer: Settings, settings: Settings) -> set[str]:
-    """Return the names of the settings that belonged to a backbone, a trunk or a variant which `layer` replaces."""
-
-    def replaces(name: str) -> bool:
-        return name in layer and layer[name] != settings.get(name)
-
+def _outdated_by_trunk(layer: Settings, settings: Settings) -> set[str]:
+    """Return the names of the settings that belonged to a backbone or a trunk which `layer` replaces."""
     outdated: set[str] = set()
-    if replaces("backbone"):
+    if _replaces(layer, settings, "backbone"):
         outdated.add("backbone_description")
-    if replaces("trunk"):
+    if _replaces(layer, settings, "trunk"):
         outdated.update(_OF_A_TRUNK)
-    has_rule = "routing" in option_names(settings["model"])  # a user's model may mean something else by `variant`
-    if has_rule and ("variant" in layer or "routing" in layer):
-        variant = layer.get("variant") or settings.get("variant") or "normalized"
-        if replaces("variant"):
-            outdated.add("routing")
-        changes = layer.get("routing", None if "routing" in outdated else settings.get("routing"))
-        rule = routing_for(variant, changes)
-        outdated.add("label_smoothing" if rule.loss == "spread" else "spread_margins")
-        if not rule.takes_iterations:
-            outdated.add("iterations")
     return outdated
+
+
+def _outdated_by_rule(layer: Settings, settings: Settings) -> set[str]:
+    """Return the names of the settings that the routing rule of `layer` has no use for.
+
+    A layer for `matrix` counts for its control too, so that both train with the same label smoothing.
+    """
+    model = layer.get("model", settings["model"])
+    applies = model == settings["model"] or (model, settings["model"]) == ("matrix", "cnn")
+    # A user's model may mean something else by `variant`.
+    if not (applies and "routing" in option_names(model) and ("variant" in layer or "routing" in layer)):
+        return set()
+    outdated = {"routing"} if _replaces(layer, settings, "variant") else set()
+    variant = layer.get("variant") or settings.get("variant") or "normalized"
+    rule = routing_for(variant, layer.get("routing", None if outdated else settings.get("routing")))
+    outdated.add("label_smoothing" if rule.loss == "spread" else "spread_margins")
+    if not rule.takes_iterations:
+        outdated.add("iterations")
+    return outdated
+
+
+def _replaces(layer: Settings, settings: Settings, name: str) -> bool:
+    return name in layer and layer[name] != settings.get(name)

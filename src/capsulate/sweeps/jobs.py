@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from capsulate import console
-from capsulate.data import Dataset, Manifest, read_manifest
+from capsulate.data import Dataset, LeftOut, Manifest, read_manifest
 from capsulate.errors import CapsulateError
 from capsulate.options.recipe import Recipe
 from capsulate.settings.files import RECIPE_FILE
@@ -25,6 +25,13 @@ from capsulate.training.plan import load_data, make_plan, start_of
 from capsulate.training.run import Run
 
 
+def unreadable_in(dataset: Dataset) -> frozenset[str]:
+    manifest = dataset.manifest
+    return frozenset(
+        name for name, why in zip(manifest.names, manifest.left_out, strict=True) if why == LeftOut.UNREADABLE
+    )
+
+
 class Worker:
     """Trains one run after another. They differ in their data only by seed and fold, so it keeps the last one's."""
 
@@ -32,9 +39,16 @@ class Worker:
         self.manifest: Manifest | None = None  # of the sweep
         self.datasets: dict[tuple[int, int | None], Dataset] = {}
 
-    def finish(self, folder: Path, recipe: Recipe) -> Run:
+    def finish(self, folder: Path, recipe: Recipe, unreadable: frozenset[str]) -> Run:
+        """Start or resume a run. `unreadable` names the images that could not be read when the sweep began."""
         sweep = folder.parent
         dataset = self._dataset(sweep, recipe)
+        # With other readable images the folds would be drawn differently, and would overlap.
+        if recipe.folds and (changed := unreadable_in(dataset) ^ unreadable):
+            raise CapsulateError(
+                f"{min(changed)} of {dataset.source} has changed during the sweep. "
+                "Put it back as it was, and the same command goes on."
+            )
         if (folder / RECIPE_FILE).exists():
             launch.resume(folder, Distributed(), device=recipe.device, dataset=dataset, shared=sweep)
         else:
@@ -58,10 +72,12 @@ def threads_per_job(jobs: int) -> int:
     return max(1, torch.get_num_threads() // jobs)
 
 
-def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
+def finish_all(runs: Mapping[Path, Recipe], jobs: int, unreadable: frozenset[str]) -> Iterator[Run]:
     """Start or resume each run, and yield it when it has finished."""
     if jobs == 1:
-        yield from map(Worker().finish, runs, runs.values())
+        worker = Worker()
+        for folder, recipe in runs.items():
+            yield worker.finish(folder, recipe, unreadable)
         return
     context = multiprocessing.get_context("spawn")
     line, held_open = context.Pipe(duplex=False)
@@ -73,7 +89,7 @@ def finish_all(runs: Mapping[Path, Recipe], jobs: int) -> Iterator[Run]:
                 while waiting and free_slots:
                     folder, recipe = waiting.pop(0)
                     slot = free_slots.pop(0)
-                    running[pool.submit(_finish, folder, _placed(recipe, slot))] = slot
+                    running[pool.submit(_finish, folder, _placed(recipe, slot), unreadable)] = slot
                 for future in wait(running, return_when=FIRST_COMPLETED).done:
                     free_slots.append(running.pop(future))
                     yield future.result()
@@ -112,6 +128,6 @@ def _die_with_parent() -> None:
     os._exit(1)
 
 
-def _finish(folder: Path, recipe: Recipe) -> Run:
+def _finish(folder: Path, recipe: Recipe, unreadable: frozenset[str]) -> Run:
     with console.silenced():
-        return _worker.finish(folder, recipe)
+        return _worker.finish(folder, recipe, unreadable)

@@ -19,6 +19,7 @@ from capsulate.data import (
     scan,
     write_manifest,
 )
+from capsulate.data.readers.sources import locate
 from capsulate.evaluation.writing import comparisons_csv
 from capsulate.files import csv_text, locked, make_folder, write_atomically, write_json
 from capsulate.options.data import GIVEN
@@ -31,7 +32,7 @@ from capsulate.settings.files import stored_settings
 from capsulate.settings.request import without_auto_backbone
 from capsulate.sweeps.estimate import seconds_of
 from capsulate.sweeps.grid import Grid
-from capsulate.sweeps.jobs import finish_all, threads_per_job
+from capsulate.sweeps.jobs import finish_all, threads_per_job, unreadable_in
 from capsulate.sweeps.sweep import SWEEP_FILE, Sweep
 from capsulate.training.devices import backend_of, thread_count, training_on
 from capsulate.training.distributed import Distributed
@@ -59,7 +60,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
         its_own = {name: value for name, value in earlier.settings.items() if name != "data"}
         request = replace(request, layers=(its_own, *map(without_auto_backbone, request.layers)))
 
-    manifest = _find_images(out, request, data)
+    manifest = _find_images(out, earlier, request, data)
     choice = choose_recipe(request, manifest)
     base = choice.recipe
     require(not base.fold, "A sweep runs every fold. Leave out fold.")
@@ -91,7 +92,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
             _cache_features(make_plan(base, dataset, request.start), out)
         estimate = f", in about {console.duration(seconds / min(jobs, len(pending)))}" if pending else ""
         console.notify(f"{len(runs)} runs in {out}: {len(pending)} to do{estimate}.")
-        _finish({folder: recipe for folder, (_, recipe) in pending.items()}, jobs)
+        _finish({folder: recipe for folder, (_, recipe) in pending.items()}, jobs, unreadable_in(dataset))
         discard_features(out)
         sweep = Sweep(out)
         _warn_of_untrained_classes(sweep)
@@ -99,12 +100,18 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     return sweep
 
 
-def _find_images(out: Path, request: Request, data: Data | None) -> Manifest:
-    """Return the sweep's list of images. Files that were added since it began are not on it."""
+def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data | None) -> Manifest:
+    """Return the sweep's list of images. Files that were added since it began are not on it.
+
+    Data that has moved, or that comes from memory again, is scanned anew, and must then have the same fingerprint.
+    """
     options = request.before_the_data()
     source = options.data if data is None else data
-    if (out / MANIFEST_FILE).exists() and isinstance(source, str | os.PathLike):
-        manifest = read_manifest(out, source)
+    is_in_place = (
+        earlier and isinstance(source, str | os.PathLike) and locate(source)[0] == earlier.settings.get("data")
+    )
+    if is_in_place and (out / MANIFEST_FILE).exists():
+        manifest = read_manifest(out)
         console.notify(f"{out} goes on with the {len(manifest):,} images that it began with.")
         return manifest
     manifest = scan(source, options)
@@ -157,9 +164,9 @@ def _cache_features(plan: Plan, out: Path) -> None:
             trainer.cache_features(Progress("", 1, solved=True), out)
 
 
-def _finish(pending: Mapping[Path, Recipe], jobs: int) -> None:
+def _finish(pending: Mapping[Path, Recipe], jobs: int, unreadable: frozenset[str]) -> None:
     try:
-        for number, run in enumerate(finish_all(pending, jobs), 1):
+        for number, run in enumerate(finish_all(pending, jobs, unreadable), 1):
             metrics = run.metrics
             outcome = "diverged" if metrics["stopped"] == "diverged" else f"validation {metrics['val_accuracy']:.2%}"
             console.notify(f"Finished {number} of {len(pending)}: {run.path.name}, {outcome}")

@@ -65,7 +65,7 @@ def test_a_matrix_recipe_carries_over_to_the_control_and_to_other_variants(name)
     assert options_of(cnn).trunk_widths == options_of(matrix).trunk_widths
     assert options_of(cnn).label_smoothing == options_of(matrix).label_smoothing
     for variant in "hasani", "normalized":
-        assert chosen(name, variant=variant).options().variant == variant
+        assert options_of(chosen(name, variant=variant)).variant == variant
 
 
 @pytest.mark.parametrize("name", [name for name in shipped_recipes() if name.startswith("default")])
