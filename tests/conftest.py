@@ -10,6 +10,10 @@ from filelock import FileLock
 from toys import QUICK, write_photos
 
 import capsulate
+from capsulate.models.own_networks import RECIPES
+from capsulate.models.registry import MODELS
+from capsulate.nn.routing import VARIANTS
+from capsulate.options.models import MODEL_OPTIONS
 from capsulate.data.readers.named import NAMED
 from capsulate.ops.trials import kernels
 
@@ -86,6 +90,16 @@ def mnist(data_home):
         images[:, 8 : 8 + side, 8 : 8 + side] = 100 + 10 * labels[:, None, None]
         (folder / f"{stem}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 0x803, count, 28, 28) + images.tobytes())
         (folder / f"{stem}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 0x801, count) + labels.tobytes())
+
+
+@pytest.fixture
+def scratch_registries():
+    """Models and rules that the test registers are forgotten afterwards."""
+    before = [(registry, dict(registry)) for registry in (MODELS, RECIPES, VARIANTS, MODEL_OPTIONS)]
+    yield
+    for registry, content in before:
+        registry.clear()
+        registry.update(content)
 
 
 @pytest.fixture

@@ -14,13 +14,7 @@ from capsulate.nn.routing import VARIANTS
 from capsulate.options.models import MODEL_OPTIONS
 
 
-@pytest.fixture(autouse=True)
-def _forgotten_afterwards():
-    before = [(each, dict(each)) for each in (MODELS, RECIPES, VARIANTS, MODEL_OPTIONS)]
-    yield
-    for registry, content in before:
-        registry.clear()
-        registry.update(content)
+pytestmark = pytest.mark.usefixtures("scratch_registries")
 
 
 def documented(name, photos):

@@ -52,11 +52,8 @@ def test_a_frozen_module_sees_each_image_once_however_many_epochs(photos):
 
 
 @pytest.mark.parametrize("name", ["inverted-attention", "cnn", "flat"])
-def test_each_of_several_labels_has_a_score_of_its_own(name, monkeypatch):
-    for registry in MODELS, MODEL_OPTIONS, RECIPES:
-        monkeypatch.setitem(registry, "flat", None)  # so that it is forgotten afterwards
-    flat = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(22 * 22, 3))
-    capsulate.register_model("flat", lambda shape, classes: flat if torch.zeros(()).is_cpu else torch.nn.Linear(1, 1))
+def test_each_of_several_labels_has_a_score_of_its_own(name, scratch_registries):
+    capsulate.register_model("flat", lambda _, classes: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(484, classes)))
     images, labels = patterns(3, 8)
     rows = np.eye(3, dtype=int)[labels] | np.eye(3, dtype=int)[np.arange(24) % 2]
     run = capsulate.train((images, rows), model=name, multi_label=True, epochs=1, report=False, **SMALL.get(name, {}))
