@@ -10,12 +10,12 @@ from filelock import FileLock
 from toys import QUICK, write_photos
 
 import capsulate
+from capsulate.data.readers.named import NAMED
 from capsulate.models.own_networks import RECIPES
 from capsulate.models.registry import MODELS
 from capsulate.nn.routing import VARIANTS
-from capsulate.options.models import MODEL_OPTIONS
-from capsulate.data.readers.named import NAMED
 from capsulate.ops.trials import kernels
+from capsulate.options.models import MODEL_OPTIONS
 
 
 class Finished(NamedTuple):

@@ -8,11 +8,8 @@ from toys import QUICK, SMALL, example, interrupt_after, patterns, python, weigh
 
 import capsulate
 from capsulate import CapsulateError, nn
-from capsulate.models.own_networks import RECIPES
 from capsulate.models.registry import MODELS
-from capsulate.nn.routing import VARIANTS
 from capsulate.options.models import MODEL_OPTIONS
-
 
 pytestmark = pytest.mark.usefixtures("scratch_registries")
 

@@ -12,9 +12,6 @@ from toys import QUICK, SMALL, patterns, small_classifier, write_photos
 
 import capsulate
 from capsulate import CapsulateError
-from capsulate.models.own_networks import RECIPES
-from capsulate.models.registry import MODELS
-from capsulate.options.models import MODEL_OPTIONS
 from capsulate.sweeps.jobs import Worker
 
 ONE_EPOCH = QUICK | {"epochs": 1, "report": False}
@@ -53,7 +50,9 @@ def test_a_frozen_module_sees_each_image_once_however_many_epochs(photos):
 
 @pytest.mark.parametrize("name", ["inverted-attention", "cnn", "flat"])
 def test_each_of_several_labels_has_a_score_of_its_own(name, scratch_registries):
-    capsulate.register_model("flat", lambda _, classes: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(484, classes)))
+    capsulate.register_model(
+        "flat", lambda _, classes: torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(484, classes))
+    )
     images, labels = patterns(3, 8)
     rows = np.eye(3, dtype=int)[labels] | np.eye(3, dtype=int)[np.arange(24) % 2]
     run = capsulate.train((images, rows), model=name, multi_label=True, epochs=1, report=False, **SMALL.get(name, {}))

@@ -92,7 +92,7 @@ def _outdated_by_rule(layer: Settings, settings: Settings) -> set[str]:
 
     A layer for `matrix` counts for its control too, so that both train with the same label smoothing.
     """
-    model = layer.get("model", settings["model"])
+    model = layer.get("model") or settings["model"]
     applies = model == settings["model"] or (model, settings["model"]) == ("matrix", "cnn")
     # A user's model may mean something else by `variant`.
     if not (applies and "routing" in option_names(model) and ("variant" in layer or "routing" in layer)):
