@@ -38,14 +38,12 @@ VARIANTS: dict[str, Routing] = {
     "self-routing": SelfRouting(),
     "inverted-attention": InvertedAttention(),
 }
-# A program that is older than these may have given their names to rules of its own.
-_OPEN_TO_USERS = {name: VARIANTS[name] for name in ("self-routing", "inverted-attention")}
 
 
 def register_variant(name: str, routing: Routing) -> None:
     """Let `variant=name` mean this rule, in this process. Register it again before loading such a model."""
     known = VARIANTS.get(name.lower(), routing)
-    is_free = known is routing or known == routing or known is _OPEN_TO_USERS.get(name.lower())
+    is_free = known is routing or known == routing
     require(is_free, f"There is already a variant {name!r}. Choose a new name.")
     VARIANTS[name.lower()] = routing
 
