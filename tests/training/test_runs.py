@@ -13,6 +13,7 @@ from toys import QUICK, as_flags, patterns, planned, weights_of, write_photos
 
 import capsulate
 from capsulate import CapsulateError
+from capsulate.ops import record_backends
 from capsulate.training import loop
 from capsulate.training.distributed import Distributed
 from capsulate.training.trainer import Trainer
@@ -137,6 +138,15 @@ def test_the_reference_backend_trains_alike_and_is_named(photos, plain_loss):
     run = train(photos, epochs=2, backend="reference")
     assert run.metrics["backend"] == train(photos, epochs=1, pose_size=3).metrics["backend"] == "reference"
     assert run.history[-1].train_loss == pytest.approx(plain_loss, rel=0.02)
+
+
+@pytest.mark.parametrize("settings", [{"model": "capsnet", **SMALL["capsnet"]}, QUICK])
+def test_a_run_names_the_kernel_that_really_routed(photos, capsys, settings):
+    with record_backends() as ran:
+        run = capsulate.train(photos, report=False, **settings | {"epochs": 1})
+    assert run.metrics["backend"] == "cpu"
+    assert "cpu" in ran.backends
+    assert "routing on the fused CPU kernel\n" in capsys.readouterr().err
 
 
 def test_balance_draws_rare_classes_as_often():

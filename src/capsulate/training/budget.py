@@ -12,6 +12,8 @@ from capsulate.models import Model
 _BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
 _BYTES_PER_FROZEN_PARAMETER = 4 * 6
 _PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
+_TRIAL_IMAGES = 4  # with fewer, dynamic routing would take the reference, unlike in a real step
+_SMALL_TRIAL_PIXELS = 128**2
 
 
 def device_memory(device: torch.device) -> float:
@@ -33,7 +35,7 @@ def require_room_for_step(model: Model, batch_size: int) -> None:
 
 
 def step_memory(model: Model, batch_size: int) -> float:
-    """Return the bytes that a step needs, from what autograd saves in a trial pass of one image."""
+    """Return the bytes that a step needs, from what autograd saves in a small trial pass."""
     channels, *size = model.input_shape
     trial_size = model.trial_size()
     parameters = list(model.parameters())
@@ -43,13 +45,14 @@ def step_memory(model: Model, batch_size: int) -> float:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    image = parameters[0].new_zeros(1, channels, *trial_size)
+    count = min(batch_size, _TRIAL_IMAGES) if math.prod(trial_size) <= _SMALL_TRIAL_PIXELS else 1
+    images = parameters[0].new_zeros(count, channels, *trial_size)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
-        loss = model.eval().loss(image, image.new_zeros(1, dtype=torch.int64))
+        loss = model.eval().loss(images, images.new_zeros(count, dtype=torch.int64))
     # Going backward too loads every kernel, so that no compilation counts as training time.
     torch.autograd.grad(loss, [weight for weight in parameters if weight.requires_grad], allow_unused=True)
     of_weights = {weight.untyped_storage().data_ptr() for weight in parameters}
-    per_trial_image = sum(count for address, count in saved.items() if address not in of_weights)
+    per_trial_image = sum(length for address, length in saved.items() if address not in of_weights) / count
     per_image = per_trial_image * math.prod(size) / math.prod(trial_size)
     return _PEAK_OVER_SAVED * per_image * batch_size + _weight_memory(model)
 
