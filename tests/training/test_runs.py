@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from toys import QUICK, as_flags, patterns, planned, weights_of, write_photos
+from toys import QUICK, SMALL, as_flags, patterns, planned, weights_of, write_photos
 
 import capsulate
 from capsulate import CapsulateError
