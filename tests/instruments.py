@@ -5,11 +5,26 @@ import zlib
 from pathlib import Path
 
 import numpy as np
+from PIL import Image
 from pydicom.dataset import Dataset
 from pydicom.uid import SecondaryCaptureImageStorage
 
 PROPHOTO = np.array([[0.7977, 0.2880, 0], [0.1352, 0.7119, 0], [0.0313, 0.0001, 0.8249]])
 _SRGB = np.array([[0.4361, 0.2225, 0.0139], [0.3851, 0.7169, 0.0971], [0.1431, 0.0606, 0.7141]])
+
+
+def scenes(count, side=16):
+    """Return uint8 [count, side, side]: smooth patterns, no two alike."""
+    coarse = np.random.default_rng(0).integers(20, 236, (count, 4, 4), np.uint8)
+    return np.stack([Image.fromarray(grid).resize((side, side), Image.Resampling.BILINEAR) for grid in coarse])
+
+
+def write_classes(folder, images, labels, save):
+    """Write a folder for each class. `save` gets a path without an extension, and one image."""
+    for index, (image, label) in enumerate(zip(images, labels, strict=True)):
+        Path(folder, str(label)).mkdir(parents=True, exist_ok=True)
+        save(Path(folder, str(label), str(index)), image)
+    return Path(folder)
 
 
 def write_dicom(path, values, photometric="MONOCHROME2", bits=None, **elements):

@@ -5,7 +5,7 @@
 #include "model.h"
 
 static uint64_t workspace[(MODEL_WORKSPACE_BYTES + 7) / 8];
-static uint8_t pixels[MODEL_HEIGHT * MODEL_WIDTH * MODEL_CHANNELS];
+static model_pixel pixels[MODEL_HEIGHT * MODEL_WIDTH * MODEL_CHANNELS];
 static float probabilities[MODEL_CLASSES];
 static int answer;
 

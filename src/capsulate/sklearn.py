@@ -29,8 +29,8 @@ class CapsuleClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # ty
     """`capsulate.train` behind `fit`. Any of its settings is a parameter, such as `epochs` or `iterations`.
 
     `X` is an array [N, H, W], [N, H, W, C] or [N, C, H, W], rows of pixels [N, H * W * C], or a list of paths or
-    pictures. Numbers other than bytes are scaled by their range in `fit`. `y` has a label for each image, or rows of
-    0 and 1 for several.
+    pictures. Colours are RGB. Numbers other than bytes share one range, which `fit` measures unless `range` gives it.
+    `y` has a label for each image, or rows of 0 and 1 for several.
 
     Args:
         image_shape: Of rows of pixels: (H, W) or (H, W, C). By default a grey square.
@@ -71,6 +71,7 @@ class CapsuleClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # ty
             self.classes_, settings["multi_label"] = np.arange(labels.shape[1]), True
         else:
             self.classes_, labels = np.unique(labels, return_inverse=True)
+        self.__dict__.pop("_range", None)
         data = self._images(X, fitting=True), labels
         with TemporaryDirectory() as folder, console.silenced(not self.verbose):
             run = api.train(data, out=Path(folder, "run"), report=False, **settings)
@@ -113,7 +114,7 @@ class CapsuleClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # ty
             return self.classifier_.predict(list(self._images(X)))
 
     def _images(self, X: Any, fitting: bool = False) -> Any:
-        """A list of files or pictures, or bytes [N, H, W, C]."""
+        """Return a list of files or pictures, or an array [N, H, W, C]."""
         is_tensor, X = isinstance(X, torch.Tensor), X.to_numpy() if hasattr(X, "to_numpy") else X
         X = X.toarray() if hasattr(X, "toarray") else X
         require(len(X), "X has no images.")
@@ -129,10 +130,10 @@ class CapsuleClassifier(ClassifierMixin, TransformerMixin, BaseEstimator):  # ty
             require(count == vars(self).get("n_features_in_", count), f"X has {count} pixels, unlike in fit.")
             values = values.reshape(-1, *shape)
         require(np.isfinite(values).all(), "X has values that are not finite.")
-        if fitting:
-            self._range = (0.0, 255.0) if values.dtype == np.uint8 else (float(values.min()), float(values.max()))
-        if (span := vars(self).get("_range")) and (span != (0, 255) or values.dtype != np.uint8):
-            scaled = (values.astype(np.float32) - span[0]) * (255 / ((span[1] - span[0]) or 1))
+        # An estimator that version 0.1 pickled brought arrays to bytes itself, by their range in `fit`.
+        low, high = vars(self).get("_range", (None, None))
+        if low is not None and ((low, high) != (0, 255) or values.dtype != np.uint8):
+            scaled = (values.astype(np.float32) - low) * (255 / ((high - low) or 1))
             values = scaled.round().clip(0, 255).astype(np.uint8)
         return channels_last(values, is_tensor)
 

@@ -22,6 +22,8 @@ def upgrade_model(description: Stored) -> Stored:
     """Upgrade the JSON description of a model file. Its tensors need no change."""
     if description["format"] < 3:
         description = {"reading": {}} | description | {"task": _named_task(description.get("task"))}
+        as_trained = {"reader": "pillow", "range": "bytes", "byte_range": None, "pages": "auto"}
+        description["preprocessing"] = description["preprocessing"] | as_trained
     return description | {"format": PRESENT_FORMAT}
 
 

@@ -42,6 +42,11 @@ def coerce(name: str, value: Any, annotation: Any) -> Any:
     origin, arguments = get_origin(annotation) or annotation, get_args(annotation)
     if origin in (Union, UnionType) and len(kinds := set(arguments) - {NoneType}) == 1:
         return None if value is None else coerce(name, value, kinds.pop())
+    if origin in (Union, UnionType) and get_origin(arguments[0]) is Literal and len(arguments) == 2:
+        words, other = arguments  # such as "auto" or a number
+        if isinstance(value, str) and value.lower() not in get_args(words):
+            raise unknown(name, value, [*get_args(words), "LOW,HIGH" if get_origin(other) is tuple else "a number"])
+        return coerce(name, value, words if isinstance(value, str) else other)
     if origin is Literal:
         if isinstance(value, str) and value.lower() in arguments:
             return value.lower()

@@ -55,7 +55,7 @@ def test_splits_and_a_bad_image(load):
         ({"x": IMAGES, "y": LABELS[:3]}, "4 train images but 3 labels"),
         ({"x": IMAGES[:0], "y": LABELS[:0]}, "empty"),
         ({"x": IMAGES.reshape(4, 64), "y": LABELS}, r"shape \[64\]"),
-        ({"x": IMAGES - 1.0, "y": LABELS}, "standardised"),
+        ({"x": IMAGES * np.nan, "y": LABELS}, "NaN"),
         ({"x": IMAGES, "y": LABELS / 2}, "one class"),
         ({"x": IMAGES, "y": LABELS + 1, "classes": ["a", "b"]}, "from 0 to 1"),
         ({"x": IMAGES, "y": LABELS, "classes": ["a", "a"]}, "twice"),

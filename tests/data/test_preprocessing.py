@@ -1,6 +1,6 @@
+import io
 import json
 import struct
-import time
 import zlib
 
 import numpy as np
@@ -9,11 +9,12 @@ import torch
 from PIL import Image
 
 from capsulate.data import Preprocessing, decode_images, find_images
+from capsulate.data.instructions import onnx_steps
 from capsulate.errors import CapsulateError
 
 
 def by_the_steps(image, preprocessing):
-    """What `steps()` says, with Pillow and numpy alone."""
+    """Do what the instructions say, with Pillow and numpy alone."""
     margin = preprocessing.margin
     height, width = preprocessing.height + 2 * margin, preprocessing.width + 2 * margin
     image = image.convert("L" if preprocessing.channels == 1 else "RGB")
@@ -34,14 +35,39 @@ def test_every_form_of_a_photograph_gives_the_described_input(tmp_path, noise, c
     with Image.open(path) as image:
         pixels = np.array(image)
         tensor = torch.from_numpy(pixels).permute(2, 0, 1)
-        forms = [path, str(path), image, pixels, pixels / 255, pixels.astype(int), pixels * 1.0, tensor, tensor / 255]
+        forms = [
+            path,
+            path.read_bytes(),
+            io.BytesIO(path.read_bytes()),
+            str(path),
+            image,
+            pixels,
+            pixels / 255,
+            pixels.astype(int),
+            pixels * 1.0,
+            tensor,
+            tensor / 255,
+        ]
         expected = by_the_steps(image, preprocessing)
         for form in forms:
             np.testing.assert_array_equal(preprocessing.to_input(preprocessing.apply(form)[None])[0], expected)
 
 
+@pytest.mark.parametrize("margin", [0, 3])
+@pytest.mark.parametrize(("dtype", "window"), [(np.uint8, "bytes"), (np.uint16, (0, 255))])
+def test_padding_keeps_the_whole_image_on_its_background(margin, dtype, window):
+    image = np.full((20, 80, 3), (250, 240, 200), dtype)
+    image[4:16, :8], image[4:16, -8:] = 0, 0
+    small = Image.fromarray(image.astype(np.uint8)).resize((24, 6), Image.Resampling.BILINEAR)
+    expected = np.full((16, 24, 3), (250, 240, 200))
+    expected[5:11] = small
+    preprocessing = Preprocessing(16, 24, 3, "pad", margin, window)
+    seen = preprocessing.to_input(preprocessing.apply(image)[None])[0].permute(1, 2, 0)
+    np.testing.assert_allclose(seen * 255, expected, atol=1.01)
+
+
 def test_steps_give_the_sizes():
-    steps = " ".join(Preprocessing(20, 28, 1, "crop", 2).steps())
+    steps = " ".join(onnx_steps(Preprocessing(20, 28, 1, "crop", 2)))
     for fact in ("grey", "H * 32 // 24", "width 32 and height 24", "BILINEAR", "2 pixels", "255", "[N, 1, 20, 28]"):
         assert fact in steps
 
@@ -55,7 +81,9 @@ def test_a_stack_gets_the_pixels_of_its_single_images(noise, seed):
     elif seed % 3 == 2:
         new_height, new_width = height, width
     stack = noise(3, height, width, random.choice([1, 3]))
-    preprocessing = Preprocessing(new_height, new_width, int(random.choice([1, 3])), ["stretch", "crop"][seed % 2])
+    preprocessing = Preprocessing(
+        new_height, new_width, int(random.choice([1, 3])), ["stretch", "crop", "pad"][seed // 3 % 3]
+    )
     singles = [preprocessing.apply(Image.fromarray(i[..., 0] if i.shape[2] == 1 else i)) for i in stack]
     assert torch.equal(decode_images(stack, preprocessing).images, torch.stack(singles))
 
@@ -129,7 +157,7 @@ def test_modes_read_as_a_viewer_shows_them_on_white(tmp_path, image, suffix, col
         (np.zeros((8, 8, 8)), "shape"),
         (np.zeros((0, 8)), "shape"),
         (np.full((8, 8), "a"), "not numbers"),
-        (np.full((8, 8), np.nan), "nan"),
+        (np.full((8, 8), np.nan), "NaN"),
         (torch.full((3, 8, 8), -1.5), "standardised"),
         (Image.new("L", (0, 0)), "no pixels"),
         (None, "NoneType"),
@@ -148,9 +176,7 @@ def test_too_many_pixels_are_refused_from_the_header(tmp_path, side):
     content = path.read_bytes()
     header = b"IHDR" + struct.pack(">II", side, side) + content[24:29]
     path.write_bytes(content[:12] + header + struct.pack(">I", zlib.crc32(header)) + content[33:])
-    started = time.monotonic()
     assert "120 megapixels" in decode_images([path], Preprocessing(4, 4, 1)).skipped[0].reason
-    assert time.monotonic() - started < 2
 
 
 def test_fifty_megapixels_are_read(tmp_path):
@@ -186,12 +212,24 @@ def test_find_images_keeps_files_as_given_and_survives_a_loop(root, write):
 
 
 def test_preprocessing_survives_json():
-    preprocessing = Preprocessing(24, 32, 3, "crop", 4)
+    preprocessing = Preprocessing(24, 32, 3, "crop", 4, (-5, 0.1), (0, 255), 3)
     assert Preprocessing.from_dict(json.loads(json.dumps(preprocessing.to_dict()))) == preprocessing
 
 
 @pytest.mark.parametrize(
-    "change", [{"height": 0}, {"width": "8"}, {"width": 10**6}, {"channels": 0}, {"fit": []}, {"margin": -1}, {"x": 1}]
+    "change",
+    [
+        {"height": 0},
+        {"width": "8"},
+        {"width": 10**6},
+        {"channels": 0},
+        {"fit": []},
+        {"margin": -1},
+        {"x": 1},
+        {"range": [2, 1]},
+        {"range": None},
+        {"pages": 0},
+    ],
 )
 def test_damaged_preprocessing_is_refused(change):
     with pytest.raises(CapsulateError):

@@ -81,7 +81,7 @@ def test_options_that_cannot_act_are_refused(root, fill, folder, options, cause)
         ("size", (0, 4)),
         ("size", 40),
         ("color", "red"),
-        ("fit", "pad"),
+        ("fit", "squeeze"),
         ("margin", -1),
         ("val_fraction", 1),
         ("val_fraction", float("nan")),

@@ -40,7 +40,8 @@ def test_train_predict_and_export_every_model(name):
     assert np.mean(correct) == run.metrics["test_accuracy"]
     metadata = check_export(classifier)
     assert metadata["classes"] == ["2", "10", "é, [x]"]
-    assert metadata["preprocessing"] == {"height": 22, "width": 22, "channels": 1, "fit": "stretch", "margin": 0}
+    expected = {"height": 22, "width": 22, "channels": 1, "fit": "stretch", "margin": 0, "range": "bytes"}
+    assert metadata["preprocessing"].items() >= expected.items()
 
 
 @pytest.mark.parametrize("variant", ["hasani", "hinton", "variational", "self-routing", "inverted-attention"])
@@ -48,7 +49,9 @@ def test_every_variant_exports(variant):
     check_export(small_classifier(variant=variant, standardize="image", types=(2, 3), padding=1))
 
 
-@pytest.mark.parametrize("steps", [Preprocessing(22, 26, 3, "crop", 2), Preprocessing(22, 22, 1)])
+@pytest.mark.parametrize(
+    "steps", [Preprocessing(22, 26, 3, "crop", 2), Preprocessing(22, 22, 1), Preprocessing(22, 26, 3, "pad", 2)]
+)
 def test_the_documented_script_agrees_with_predict(steps):
     classifier = Classifier(small_classifier("cnn", shape=steps.input_shape).model, "abc", steps, temperature=0.3)
     classifier.export("model.onnx")

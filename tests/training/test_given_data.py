@@ -100,7 +100,7 @@ def test_a_sweep_keeps_one_copy_and_knows_other_data():
         ({"images": IMAGES}, "'images' is no split"),
         (torch.utils.data.DataLoader(Pictures(IMAGES.__getitem__)), "DataLoader is no data"),
         (list(IMAGES), "Item 0 is no"),
-        ((IMAGES / 255 - 0.5, LABELS), "not standardised"),
+        ((IMAGES * np.nan, LABELS), "NaN"),
         ((IMAGES, [None, *LABELS[1:]]), "label is missing"),
         ((IMAGES[:0], LABELS[:0]), "no images"),
     ],

@@ -146,7 +146,8 @@ def benchmark_trained(
     require(min(batch, repeats) >= 1, f"batch and repeats must be at least 1, not {batch} and {repeats}.")
     require_memory(batch * math.prod(preprocessing.held_shape), f"A batch of {batch:,}", "Use a smaller one.")
     model = classifier.model.to(place)
-    images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=torch.uint8)}
+    dtype = torch.float32 if preprocessing.is_deep else torch.uint8
+    images = {preprocessing: torch.randint(256, (batch, *preprocessing.held_shape), dtype=dtype)}
     work = _Work("prediction", lambda: classifier.decide(images).scores, [])
     timings = []
     backends: list[Backend] = [backend_for(place), "reference"]

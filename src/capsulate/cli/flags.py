@@ -27,7 +27,14 @@ def _flags(is_wanted: Callable[[str, Section], bool]) -> Any:
         is_switch = option.annotation is bool
         flag = _SPELLINGS.get(name, f"--{name.replace('_', '-')}")
         negative = f"--no-{flag[2:]}" if is_switch else ()
-        parameter = Parameter(flag, negative=negative, metavar="", help=option.help, group=_GROUPS[option.section])
+        parameter = Parameter(
+            flag,
+            negative=negative,
+            metavar="",
+            help=option.help,
+            group=_GROUPS[option.section],
+            allow_leading_hyphen=name == "range",
+        )
         members.append((name, Annotated[(bool if is_switch else str) | None, parameter], None))
     kind = make_dataclass("Flags", members, kw_only=True, frozen=True)
     kind.__module__ = __name__  # cyclopts does not look into what seems to be the standard library's

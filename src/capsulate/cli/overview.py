@@ -65,8 +65,16 @@ def _say_counts(dataset: "Dataset") -> None:
     counts = zip(summary.classes, *summary.counts.values(), strict=True)
     say_table([["Class", *summary.counts], *counts, ["All", *map(len, dataset.splits.values())]])
     say(f"Skipped files: {len(summary.skipped)}")
+    names_by_reason: dict[str, list[str]] = {}
     for name, reason in summary.skipped:
-        say(f"  {name}: {reason}")
+        names_by_reason.setdefault(reason, []).append(name)
+    for reason, names in names_by_reason.items():
+        if len(names) == 1:
+            say(f"  {names[0]}: {reason}")
+        else:
+            say(f"  For each of these {len(names):,}, {reason}:")
+            for name in names:
+                say(f"    {name}")
 
 
 def _say_duplicates(dataset: "Dataset") -> None:

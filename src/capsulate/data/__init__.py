@@ -1,4 +1,4 @@
-"""Named datasets and users' images, as tensors of bytes: reading, preprocessing, splits and augmentation.
+"""Named datasets and users' images, as tensors: reading, preprocessing, splits and augmentation.
 
 `scan` lists any source in a `Manifest`, `load_dataset` draws its split and decodes it, and `write_manifest` stores it.
 """

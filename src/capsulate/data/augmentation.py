@@ -20,11 +20,17 @@ def augment(
     generator: torch.Generator,
     share: Share | None = None,
 ) -> Tensor:
-    """uint8 [N, *held_shape] to float32 [N, *input_shape] in [0, 1]. A margin gives a random crop.
+    """Change decoded [N, *held_shape] at random, to float32 [N, *input_shape] in [0, 1].
 
-    Images that are a `share` of a batch get the changes that they would get within all of it.
+    A margin gives a random crop. Images that are a `share` of a batch get the changes that they would get within all
+    of it.
     """
-    (count, own), device = share or (len(images), slice(None)), images.device
+    count, own = share or (len(images), slice(None))
+    device = images.device
+    # Bytes are moved as they are, which is quicker, and scaled afterwards.
+    white = 1 if preprocessing.is_deep else 255
+    if preprocessing.is_deep:
+        images = preprocessing.scaled(images)
 
     def draws(kinds: int) -> Tensor:
         return torch.rand(kinds, count, generator=generator, device=device)[:, own]
@@ -37,18 +43,18 @@ def augment(
         right, down = right * (amounts.shift * width), down * (amounts.shift * height)
         if amounts.rotate or amounts.scale or amounts.shift * min(height, width) < 1:
             radians, scale = turn * math.radians(amounts.rotate), 1 + grow * amounts.scale
-            images = _resample(images.float(), radians, scale, right, down).clamp_(0, 255)
+            images = _resample(images.float(), radians, scale, right, down).clamp_(0, white)
         else:
             # Whole pixels keep the images as sharp as those that the model will be asked about.
             corners, moved = -torch.stack([down, right]).round().long(), True
-    if margin := preprocessing.margin:
-        corners += torch.randint(2 * margin + 1, (2, count), generator=generator, device=device)[:, own]
+    if preprocessing.margin:
+        corners += torch.randint(2 * preprocessing.margin + 1, (2, count), generator=generator, device=device)[:, own]
     if moved:
         images = _crop(images, corners, height, width)
     if amounts.flip:
         mirrored = draws(1).view(-1, 1, 1, 1) < 0.5
         images = torch.where(mirrored, images.flip(3), images)
-    images = images.float().div(255)
+    images = images.float().div(white)
     for change, amount in (_inset, amounts.inset), (_jitter_color, amounts.color_jitter), (_erase, amounts.erase):
         if amount:
             images = change(images, amount, draws(5))
@@ -93,8 +99,9 @@ def _erase(images: Tensor, share: float, draws: Tensor) -> Tensor:
 
 
 def _crop(images: Tensor, corners: Tensor, height: int, width: int) -> Tensor:
-    """From each image's top row and left column, [2, N]. The edge pixels fill what lies outside."""
-    (count, channels, held_height, held_width), (top, left) = images.shape, corners[..., None, None]
+    """Crop from each image's top row and left column, [2, N]. The edge pixels fill what lies outside."""
+    count, channels, held_height, held_width = images.shape
+    top, left = corners[..., None, None]
     rows = (top + torch.arange(height, device=images.device)[:, None]).clamp(0, held_height - 1)
     columns = (left + torch.arange(width, device=images.device)).clamp(0, held_width - 1)
     places = (rows * held_width + columns).view(count, 1, height * width).expand(-1, channels, -1)

@@ -8,7 +8,7 @@ import tempfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import IO, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import numpy as np
 import platformdirs
@@ -23,7 +23,7 @@ _REMEDY = "Make room, name another folder in CAPSULATE_CACHE, or use a smaller -
 
 
 class Pixels(NamedTuple):
-    images: NDArray[np.uint8]  # [M, *held_shape]
+    images: NDArray[Any]  # [M, *held_shape]
     reasons: dict[int, str]  # for those that could not be read
 
 
@@ -39,27 +39,28 @@ def cache_folder() -> Iterator[Path]:
         raise CapsulateError(f"Cannot keep the images in {folder}: {error.strerror}. {_REMEDY}") from error
 
 
-def require_disk(folder: Path, shape: Shape) -> None:
-    if (needed := math.prod(shape)) > (free := shutil.disk_usage(folder).free):
+def require_disk(folder: Path, shape: Shape, dtype: np.dtype[Any]) -> None:
+    needed, free = math.prod(shape) * dtype.itemsize, shutil.disk_usage(folder).free
+    if needed > free:
         raise CapsulateError(
             f"{shape[0]:,} images of {'×'.join(map(str, shape[1:]))} would need about {needed / 1e9:,.1f} GB of disk "
             f"space, and {folder} has {free / 1e9:,.1f} GB. {_REMEDY}"
         )
 
 
-def mapped_once(shape: Shape, pieces: Iterable[Pixels]) -> Pixels:
-    """In a file that goes with the process."""
+def mapped_once(shape: Shape, dtype: np.dtype[Any], pieces: Iterable[Pixels]) -> Pixels:
+    """Return the pieces in a file that goes with the process."""
     with cache_folder() as folder, tempfile.TemporaryFile(dir=folder) as file:
-        require_disk(folder, shape)
+        require_disk(folder, shape, dtype)
         _write(file, pieces)
-        return _mapped(file, shape)
+        return _mapped(file, shape, dtype)
 
 
 class DiskCache:
     """The files of one source, of which only those of its present `version` are of use."""
 
-    def __init__(self, folder: Path, source: str, version: str) -> None:
-        self.folder, self.source, self.version = folder, source, version
+    def __init__(self, folder: Path, source: str, version: str, dtype: np.dtype[Any]) -> None:
+        self.folder, self.source, self.version, self.dtype = folder, source, version, dtype
         self.lock = FileLock(folder / f"{source}.lock")
 
     def path(self, kind: str) -> Path:
@@ -67,15 +68,15 @@ class DiskCache:
 
     def find(self, kind: str, shape: Shape) -> Pixels | None:
         with suppress(FileNotFoundError, ValueError), self.path(kind).open("rb") as file:
-            return _mapped(file, shape)
+            return _mapped(file, shape, self.dtype)
         return None
 
     def make(self, kind: str, shape: Shape, pieces: Iterable[Pixels]) -> Pixels:
-        """It gets its name only when it is whole."""
+        """Write a file, which gets its name only when it is whole."""
         for old in self.folder.glob(f"{self.source}-*"):
             if not (old.name.startswith(f"{self.source}-{self.version}-") and old.suffix == ".images"):
                 discard(old)
-        require_disk(self.folder, shape)
+        require_disk(self.folder, shape, self.dtype)
         partial = self.path(kind).with_suffix(".partial")
         try:
             with partial.open("wb") as file:
@@ -85,7 +86,7 @@ class DiskCache:
         finally:
             discard(partial)
         with self.path(kind).open("rb") as file:
-            return _mapped(file, shape)
+            return _mapped(file, shape, self.dtype)
 
 
 def discard(path: Path) -> None:
@@ -94,7 +95,7 @@ def discard(path: Path) -> None:
 
 
 def _write(file: IO[bytes], pieces: Iterable[Pixels]) -> None:
-    """Not through a map, where a full disk would be a signal and no error."""
+    """Write without a map, through which a full disk would be a signal and no error."""
     reasons: dict[int, str] = {}
     for piece in pieces:
         file.write(np.ascontiguousarray(piece.images).data)
@@ -103,7 +104,7 @@ def _write(file: IO[bytes], pieces: Iterable[Pixels]) -> None:
     file.flush()
 
 
-def _mapped(file: IO[bytes], shape: Shape) -> Pixels:
-    file.seek(math.prod(shape))
+def _mapped(file: IO[bytes], shape: Shape, dtype: np.dtype[Any]) -> Pixels:
+    file.seek(math.prod(shape) * dtype.itemsize)
     reasons = dict(json.load(file))
-    return Pixels(np.memmap(file, np.uint8, "r", shape=shape), reasons)
+    return Pixels(np.memmap(file, dtype, "r", shape=shape), reasons)

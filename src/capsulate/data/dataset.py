@@ -22,9 +22,9 @@ _BYTES_AT_ONCE = 2**24
 
 @dataclass(frozen=True, eq=False)
 class Split:
-    """Hands out images by index, as uint8 [N, *held_shape]."""
+    """Hands out decoded images by index, as [N, *held_shape] of bytes or, if they are deep, of float32."""
 
-    pixels: NDArray[np.uint8]
+    pixels: NDArray[Any]
     """The images of all splits, in memory or in a mapped file."""
     rows: NDArray[np.intp]
     """[N]: which of those are this split's."""
@@ -37,7 +37,7 @@ class Split:
     """What else a table says of each image, by heading."""
 
     @classmethod
-    def of(cls, manifest: Manifest, indices: Indices, pixels: NDArray[np.uint8], rows: Indices) -> "Split":
+    def of(cls, manifest: Manifest, indices: Indices, pixels: NDArray[Any], rows: Indices) -> "Split":
         """Return these images of a manifest. `rows` gives the row of `pixels` for every image of the manifest."""
         groups = manifest.groups_at(indices)
         columns = {heading: picked(cells, indices) for heading, cells in manifest.columns.items()}

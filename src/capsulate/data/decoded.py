@@ -6,11 +6,11 @@ import os
 from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from importlib import metadata
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
-import PIL
 from numpy.typing import NDArray
 
 from capsulate import console
@@ -19,18 +19,22 @@ from capsulate.data.decoding import decode_into
 from capsulate.data.manifest import Indices, LeftOut, Manifest, Store
 from capsulate.data.notices import Skipped
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.probing import evenly_chosen
+from capsulate.data.ranges import extent_of, shared_range
 from capsulate.errors import CapsulateError
 from capsulate.memory import machine_memory
 
 _SHARE_OF_MEMORY = 0.25
 _BYTES_AT_ONCE = 2**26
+_IMAGES_FOR_A_BYTE_VIEW = 256
+_DECODERS = "capsulate", "pillow", "tifffile", "imagecodecs", "pydicom"
 
 
 @dataclass(frozen=True, eq=False)
 class DecodedImages:
     """Images in the order of their stores, so that every seed's split finds the same cache."""
 
-    pixels: NDArray[np.uint8]
+    pixels: NDArray[Any]
     """[M, C, H, W], in memory or in a mapped file."""
     places: Indices
     """[M], rising: the place of each in the manifest's stores."""
@@ -93,29 +97,47 @@ def without_unreadable(manifest: Manifest, decoded: DecodedImages) -> tuple[Mani
     return replace(manifest, skipped=(*manifest.skipped, *skipped)), skipped
 
 
+def as_bytes(pixels: NDArray[Any]) -> NDArray[np.uint8]:
+    """Return decoded [M, C, H, W] in bytes, to compare images with each other. No network sees these.
+
+    Deep images get a range from these pixels alone, so that `--range` has no say in which of them are duplicates.
+    """
+    if pixels.dtype == np.uint8:
+        return pixels
+    sample = evenly_chosen(range(len(pixels)), _IMAGES_FOR_A_BYTE_VIEW)
+    extents = [extent_of(pixels[row].transpose(1, 2, 0)) for row in sample if pixels[row].any()]
+    low, high = shared_range([extents]) if extents else (0, 1)
+    stretches = (((stretch - low) * (255 / (high - low))).round().clip(0, 255) for stretch in _stretches(pixels))
+    pieces = (Pixels(stretch.astype(np.uint8), {}) for stretch in stretches)
+    if isinstance(pixels, np.memmap):
+        return mapped_once(pixels.shape, np.dtype(np.uint8), pieces).images
+    return np.concatenate([piece.images for piece in pieces])
+
+
 def _decode(
     use: str, choices: list[_Choice], shape: tuple[int, ...], preprocessing: Preprocessing, may_be_grey: bool
 ) -> Pixels:
-    if math.prod(shape) <= _SHARE_OF_MEMORY * machine_memory():
-        images = np.empty(shape, np.uint8)
+    size = math.prod(shape) * preprocessing.dtype.itemsize
+    if size <= _SHARE_OF_MEMORY * machine_memory():
+        images = np.empty(shape, preprocessing.dtype)
         reasons: dict[int, str] = {}
         for piece in _pieces(choices, preprocessing, images):
             reasons |= piece.reasons
         return Pixels(images[:, :1].copy() if may_be_grey and _is_grey(images) else images, reasons)
     files = _files(choices)
     if files is None:  # Arrays need no decoding, and have no date.
-        mapped = mapped_once(shape, _pieces(choices, preprocessing))
+        mapped = mapped_once(shape, preprocessing.dtype, _pieces(choices, preprocessing))
         return mapped._replace(images=mapped.images[:, :1]) if may_be_grey and _is_grey(mapped.images) else mapped
 
     grey_shape, kind = (shape[0], 1, *shape[2:]), f"{shape[1]}-channel"
     with cache_folder() as folder:
-        cache = DiskCache(folder, _digest(use, shape[2:], preprocessing.fit), _version(files))
+        cache = DiskCache(folder, _cache_key(use, preprocessing), _version(files), preprocessing.dtype)
         with cache.lock:
             if (may_be_grey or shape[1] == 1) and (found := cache.find("all-grey", grey_shape)):
                 return found
             found = cache.find(kind, shape)
             if found is None:
-                console.notify(f"Decoding {math.prod(shape) / 1e9:,.1f} GB of images into {folder}, once.")
+                console.notify(f"Decoding {size / 1e9:,.1f} GB of images into {folder}, once.")
                 found = cache.make(kind, shape, _pieces(choices, preprocessing))
             if may_be_grey and _is_grey(found.images):
                 grey = [Pixels(stretch[:, :1], found.reasons) for stretch in _stretches(found.images)]
@@ -125,25 +147,28 @@ def _decode(
 
 
 def _pieces(
-    choices: list[_Choice], preprocessing: Preprocessing, whole: NDArray[np.uint8] | None = None
+    choices: list[_Choice], preprocessing: Preprocessing, whole: NDArray[Any] | None = None
 ) -> Iterator[Pixels]:
     """Yield one stretch after another, each decoded into its place in `whole` if there is one."""
     shape = preprocessing.held_shape
-    step = _BYTES_AT_ONCE // math.prod(shape) + 1
+    step = _BYTES_AT_ONCE // (math.prod(shape) * preprocessing.dtype.itemsize) + 1
     with console.progress("Reading images", sum(len(choice.rows) for choice in choices)) as advance:
         for store, all_rows, first in choices:
             for start in range(0, len(all_rows), step):
                 rows, place = all_rows[start : start + step], first + start
-                images = np.empty((len(rows), *shape), np.uint8) if whole is None else whole[place:][: len(rows)]
+                if whole is None:
+                    images = np.empty((len(rows), *shape), preprocessing.dtype)
+                else:
+                    images = whole[place : place + len(rows)]
                 reasons = decode_into(images, store, rows, preprocessing, advance)
                 yield Pixels(images, {place + index: reason for index, reason in reasons.items()})
 
 
-def _stretches(images: NDArray[np.uint8]) -> list[NDArray[np.uint8]]:
-    return np.array_split(images, 8 * images.size // _BYTES_AT_ONCE + 1)
+def _stretches(images: NDArray[Any]) -> list[NDArray[Any]]:
+    return np.array_split(images, 8 * images.nbytes // _BYTES_AT_ONCE + 1)
 
 
-def _is_grey(images: NDArray[np.uint8]) -> bool:
+def _is_grey(images: NDArray[Any]) -> bool:
     return all((stretch == stretch[:, :1]).all() for stretch in _stretches(images))
 
 
@@ -160,7 +185,10 @@ def _files(choices: list[_Choice]) -> list[Path] | None:
 
 
 def _version(files: list[Path]) -> str:
-    digest = hashlib.sha256(PIL.__version__.encode())
+    digest = hashlib.sha256()
+    for package in _DECODERS:
+        with suppress(metadata.PackageNotFoundError):
+            digest.update(f"{package} {metadata.version(package)}".encode())
     for path in files:
         digest.update(os.fsencode(path))
         with suppress(OSError):  # Decoding will name it.
@@ -169,5 +197,7 @@ def _version(files: list[Path]) -> str:
     return digest.hexdigest()[:16]
 
 
-def _digest(*values: object) -> str:
-    return hashlib.sha256(ascii(values).encode()).hexdigest()[:16]
+def _cache_key(use: str, preprocessing: Preprocessing) -> str:
+    """Digest all that changes decoded pixels. The range acts later, and the channels are in a file's own name."""
+    settings = preprocessing.to_dict() | {"range": preprocessing.is_deep, "channels": None}
+    return hashlib.sha256(ascii((use, settings)).encode()).hexdigest()[:16]

@@ -2,11 +2,9 @@
 
 import math
 import os
-import threading
-import warnings
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,32 +12,35 @@ import torch
 from numpy.typing import NDArray
 
 from capsulate import console
-from capsulate.data.dataset import Skipped
-from capsulate.data.pixels import ImageSource, UnreadableImageError
+from capsulate.data import format2_pixels
+from capsulate.data.formats.base import UnreadableImageError
+from capsulate.data.formats.quiet import quiet_decoders
+from capsulate.data.notices import Skipped
+from capsulate.data.pixels import ImageSource, read_picture
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.memory import require_memory
+from capsulate.options.rules import ReadingRules
 
 _THREADS = os.cpu_count() or 1
 _STACK_PIXELS = 2**19
 
-# Python's filters are global, so threads that overlapped would leave each other's in force.
-_warning_filters = threading.RLock()
-
 
 class Decoded(NamedTuple):
     images: torch.Tensor
-    """uint8 [M, *held_shape]."""
+    """[M, *held_shape], of the preprocessing's type."""
     kept: list[int]
     """For each of the M images, its position among the sources."""
     skipped: list[Skipped]
 
 
 def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: Preprocessing) -> Decoded:
-    """`preprocessing.apply` for every source. One that cannot be read is listed, and nothing is printed about it."""
+    """Apply the preprocessing to every source. One that cannot be read is listed, and nothing is printed about it."""
     count, shape = len(sources), preprocessing.held_shape
     if count > 1:  # asking the system, like starting a thread, takes as long as predicting one image
-        require_memory(count * math.prod(shape), f"{count:,} images", "Pass fewer at a time.")
-    images = np.empty((count, *shape), np.uint8)
+        require_memory(
+            count * math.prod(shape) * preprocessing.dtype.itemsize, f"{count:,} images", "Pass fewer at a time."
+        )
+    images = np.empty((count, *shape), preprocessing.dtype)
     with console.progress("Reading images", count) as advance:
         reasons = decode_into(images, sources, np.arange(count), preprocessing, advance)
     kept = [index for index in range(count) if index not in reasons]
@@ -48,14 +49,15 @@ def decode_images(sources: Sequence[ImageSource] | NDArray[Any], preprocessing: 
 
 
 def decode_into(
-    images: NDArray[np.uint8],
+    images: NDArray[Any],
     sources: Sequence[ImageSource] | NDArray[Any],
     rows: NDArray[np.intp],
     preprocessing: Preprocessing,
     advance: Callable[[int], None],
 ) -> dict[int, str]:
-    """Fill [N, *held_shape] from `rows` [N] of the sources. Returns, by place, why some are left black."""
-    count, reasons = len(rows), {}
+    """Fill [N, *held_shape] from `rows` [N] of the sources. Return, by place, why some are left black."""
+    count = len(rows)
+    reasons = {}
     stack = sources if isinstance(sources, np.ndarray) and preprocessing.can_stack(sources) else None
     if stack is None:
         step = min(32, count // (16 * _THREADS) + 1)
@@ -74,12 +76,22 @@ def decode_into(
                 images[place], reasons[place] = 0, error.reason
         return len(chosen)
 
-    with quiet_pillow():
+    with quiet_decoders():
         if count > step:
             _on_threads(decode, range(0, count, step), advance)
         elif count:
             advance(decode(0))
     return reasons
+
+
+def is_readable(path: Path, rules: ReadingRules) -> bool:
+    """Return whether a file can be decoded, whatever its depth, bands and pages."""
+    reading = read_picture(path, "first", 3) if rules.reads_instruments else format2_pixels.opened(path)
+    try:
+        with quiet_decoders(), reading:
+            return True
+    except UnreadableImageError:
+        return False
 
 
 def _on_threads(decode: Callable[[int], int], starts: range, advance: Callable[[int], None]) -> None:
@@ -89,14 +101,6 @@ def _on_threads(decode: Callable[[int], int], starts: range, advance: Callable[[
                 advance(done)
         finally:
             pool.shutdown(cancel_futures=True)
-
-
-@contextmanager
-def quiet_pillow() -> Iterator[None]:
-    """Pillow's warnings name no file, and concern metadata, or sizes for which this package has its own limit."""
-    with _warning_filters, warnings.catch_warnings():
-        warnings.filterwarnings("ignore", module=r"PIL\.")
-        yield
 
 
 def _name(source: object, index: int) -> str:

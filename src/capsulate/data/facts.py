@@ -21,7 +21,7 @@ class DataFacts:
     training_images: int
     """How many the options leave, if all are readable. With folds it is an estimate, the same for each fold."""
     channels: int
-    """Before any colour option. Files count as 3, since only decoding them all shows whether they are grey."""
+    """Before any colour option. Grey files count as 3, since only decoding them all shows that they are grey."""
 
 
 def survey(manifest: Manifest, options: DataOptions) -> DataFacts:
@@ -33,5 +33,5 @@ def survey(manifest: Manifest, options: DataOptions) -> DataFacts:
         is_redrawn=manifest.redraw is not None,
         side=typical_side(manifest),
         training_images=training,
-        channels=source_channels(manifest),
+        channels=source_channels(manifest, options),
     )

@@ -9,10 +9,12 @@ import numpy as np
 
 from capsulate.data.classes import choose_classes, match_classes
 from capsulate.data.dataset import Dataset, Split
-from capsulate.data.decoded import DecodedImages, decode_manifest, without_unreadable
+from capsulate.data.decoded import DecodedImages, as_bytes, decode_manifest, without_unreadable
+from capsulate.data.depth import with_depth, with_measured_range
 from capsulate.data.duplicates import Duplicates
 from capsulate.data.manifest import SPLITS, LeftOut, Manifest, SplitName
 from capsulate.data.notices import Notice, announce, warning, warnings_of
+from capsulate.data.paths import was_listed_by_format_2
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.scanning import Data, scan_split
 from capsulate.data.sizing import explain_preprocessing
@@ -33,6 +35,7 @@ def load_dataset(
     options: DataOptions,
     min_side: int = 1,
     admit: Admit = lambda preprocessing, training_images, classes: None,
+    preprocessing: Preprocessing | None = None,
 ) -> Dataset:
     """Draw the split of a scanned manifest and decode its images. A settled one is only decoded, as it was before.
 
@@ -42,6 +45,7 @@ def load_dataset(
         min_side: The least height and width that the network can read.
         admit: Gets the preprocessing and the counts of training images and classes before anything is decoded. It may
             refuse the data by raising an error.
+        preprocessing: A trained model's, which then replaces the one that `options` and the data would give.
     """
     if manifest.preprocessing is not None:
         admit(manifest.preprocessing, len(manifest.indices("train")), len(manifest.classes))
@@ -54,19 +58,29 @@ def load_dataset(
         options.fold or not options.folds,
         f"Cross-validation trains several models. Run `capsulate sweep DATA --folds {options.folds} --out DIR`.",
     )
-    preprocessing, of_size = explain_preprocessing(manifest, options, min_side)
+    if not options.rules.reads_instruments:
+        manifest = _without_later_formats(manifest)
+    is_open = preprocessing is None
+    of_preprocessing: list[Notice] = []
+    if preprocessing is None:
+        preprocessing, of_size = explain_preprocessing(manifest, options, min_side)
+        preprocessing, of_depth = with_depth(preprocessing, manifest, options)
+        of_preprocessing = [*of_size, *of_depth]
     drawn, of_drawing = draw_split(manifest, options)
     train = drawn.indices("train")
     admit(preprocessing, len(train), len(drawn.class_counts(train)))
 
-    may_be_grey = options.color == "auto" and not manifest.usual and preprocessing.channels == 3
+    may_be_grey = is_open and options.color == "auto" and not manifest.usual and preprocessing.channels == 3
     decoded = decode_manifest(drawn, drawn.indices(), preprocessing, "to train", may_be_grey)
     readable, unreadable = without_unreadable(drawn, decoded)
     listed = manifest.class_counts(manifest.indices("train"))
     labelled, of_classes = choose_classes(readable, training_pool(readable, options), listed)
-    settled, of_settling = settle_split(labelled, decoded.pixels, decoded.rows(labelled), options)
+    settled, of_settling = settle_split(labelled, as_bytes(decoded.pixels), decoded.rows(labelled), options)
+    if is_open and preprocessing.is_deep and options.range == "dataset":
+        preprocessing, of_range = with_measured_range(preprocessing, settled)
+        of_preprocessing.append(of_range)
     settled = replace(settled, preprocessing=replace(preprocessing, channels=decoded.pixels.shape[1]))
-    notices = [*of_size, *of_drawing, *warnings_of(unreadable), *of_classes, *of_settling]
+    notices = [*of_preprocessing, *of_drawing, *warnings_of(unreadable), *of_classes, *of_settling]
     return _dataset(settled, decoded, options, notices)
 
 
@@ -136,6 +150,15 @@ def load_listed(manifest: Manifest, preprocessing: Preprocessing, classes: Seque
     return decode_split(manifest.take(np.unique([by_cell[cell] for cell in cells])), preprocessing, classes)[0]
 
 
+def _without_later_formats(manifest: Manifest) -> Manifest:
+    """Formats 1 and 2 did not list DICOM files under most names, and so drew their splits without them."""
+    if manifest.tables:
+        return manifest
+    images = map(manifest.image, range(len(manifest)))
+    is_listed = [not isinstance(image, Path) or was_listed_by_format_2(image.name) for image in images]
+    return manifest.take(np.flatnonzero(is_listed))
+
+
 def _require_readable(settled: Manifest, decoded: DecodedImages) -> None:
     _, lost = without_unreadable(settled, decoded)
     if lost:
@@ -150,7 +173,8 @@ def _dataset(settled: Manifest, decoded: DecodedImages, options: DataOptions, no
     rows = decoded.rows(settled)
     splits = {split: Split.of(settled, indices, decoded.pixels, rows) for split, indices in settled.parts().items()}
     is_whole = not (options.limit or options.per_class or options.folds)
-    redraw = settled.redraw if is_whole and settled.preprocessing == settled.usual else None
+    is_usual = replace(settled.preprocessing, reader="full") == settled.usual
+    redraw = settled.redraw if is_whole and is_usual else None
     if settled.redraw and not redraw:
         text = f"With these options the training images of {settled.source} are fixed, and not drawn afresh."
         notices = [*notices, warning(text)]

@@ -10,11 +10,10 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from capsulate.data.classes import find_class
-from capsulate.data.decoding import decode_images
+from capsulate.data.decoding import is_readable
 from capsulate.data.groups import with_groups
 from capsulate.data.manifest import NO_DUPLICATE, SPLITS, LeftOut, Manifest, SplitName, Store
 from capsulate.data.notices import note, warning, warnings_of
-from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.catalog import Catalog, Part
 from capsulate.data.readers.in_memory import InMemory
 from capsulate.data.readers.labels import with_settled_labels
@@ -160,7 +159,7 @@ def _without_useless_validation(manifest: Manifest) -> Manifest:
     for index in val.tolist():
         if manifest.is_multilabel or manifest.labels[index] in known:
             image = manifest.image(index)
-            if not isinstance(image, Path) or decode_images([image], Preprocessing(1, 1, 1)).kept:
+            if not isinstance(image, Path) or is_readable(image, manifest.reading.rules):
                 return manifest
     text = "The validation split has no readable image of a training class, so it counts as absent."
     return replace(manifest.without(val, LeftOut.UNUSED_SPLIT), notices=(*manifest.notices, warning(text)))

@@ -7,14 +7,16 @@ from pathlib import Path
 
 import numpy as np
 
-from capsulate.data.decoding import quiet_pillow
+from capsulate.data import format2_pixels
+from capsulate.data.formats.base import UnreadableImageError
+from capsulate.data.formats.quiet import quiet_decoders
 from capsulate.data.manifest import Manifest
 from capsulate.data.notices import Notice, note
-from capsulate.data.pixels import UnreadableImageError, upright_size
+from capsulate.data.pixels import read_header
 from capsulate.data.preprocessing import Preprocessing
+from capsulate.data.probing import PROBED_IMAGES, Image, choose_pages, count_channels, probe
 from capsulate.options.data import DataOptions
 
-_PROBED_FILES = 200
 _LARGEST_NATIVE_SIDE = 64
 USUAL_SIDE = 44
 _NEARLY_SQUARE = 1.2
@@ -26,7 +28,8 @@ def choose_preprocessing(
 ) -> Preprocessing:
     """Return what `options` ask for, and what suits the training images where they leave it open.
 
-    Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey.
+    Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey. The
+    range is left to `depth.with_depth`.
     """
     return explain_preprocessing(manifest, options, min_side, side)[0]
 
@@ -46,15 +49,21 @@ def explain_preprocessing(
         if least > min(size):
             text = f"The network cannot read {size[0]}×{size[1]}, so the images are enlarged to {height}×{width}."
             notices.append(note(text))
-    channels = {"auto": source_channels(manifest), "grey": 1, "rgb": 3}[options.color]
+    channels = {"auto": source_channels(manifest, options), "grey": 1, "rgb": 3}[options.color]
     fit = options.fit or (usual.fit if usual else "stretch")
-    return Preprocessing(height, width, channels, fit, options.margin), notices
+    if not options.rules.reads_instruments:
+        return Preprocessing(height, width, channels, fit, options.margin, reader="pillow"), notices
+    pages = choose_pages(probe(manifest), options.pages)
+    return Preprocessing(height, width, channels, fit, options.margin, pages=pages), notices
 
 
-def source_channels(manifest: Manifest) -> int:
-    """Return the channels of a known dataset or of one array of training images. Anything else counts as 3."""
+def source_channels(manifest: Manifest, options: DataOptions) -> int:
+    """Return the channels of the training images. Grey and colour files count as 3."""
     if manifest.usual:
         return manifest.usual.channels
+    if options.rules.reads_instruments:
+        probes = probe(manifest)
+        return count_channels(probes, choose_pages(probes, options.pages))
     store = manifest.stores[0]
     return int(store.shape[3]) if isinstance(store, np.ndarray) else 3
 
@@ -68,12 +77,20 @@ def _sizes(manifest: Manifest) -> list[tuple[int, int]]:
     """Return the height and width of some training images, from all over the split."""
     train = manifest.indices("train")
     sizes = []
-    with quiet_pillow():
-        for index in train[:: len(train) // _PROBED_FILES + 1].tolist():
-            image = manifest.image(index)
+    with quiet_decoders():
+        for index in train[:: len(train) // PROBED_IMAGES + 1].tolist():
             with suppress(UnreadableImageError):  # Decoding will name it.
-                sizes.append(upright_size(image) if isinstance(image, Path) else (image.shape[0], image.shape[1]))
+                sizes.append(_size_of(manifest.image(index), manifest.reading.rules.reads_instruments))
     return sizes
+
+
+def _size_of(image: Image, reads_instruments: bool) -> tuple[int, int]:
+    if not isinstance(image, Path):
+        return image.shape[0], image.shape[1]
+    if not reads_instruments:
+        return format2_pixels.upright_size(image)
+    header = read_header(image)
+    return header.height, header.width
 
 
 def _suitable_size(sizes: list[tuple[int, int]], side: int) -> tuple[int, int]:

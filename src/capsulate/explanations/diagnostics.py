@@ -163,9 +163,10 @@ def robustness(
         def accuracy(**change: Any) -> float:
             predicted = []
             for batch in chosen.batches(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
-                images = warp(preprocessing.to_input(batch), **change) if change else batch
+                images = preprocessing.to_input(batch)
+                images = warp(images, **change) if change else images
                 with console.silenced():
-                    predicted.append(classifier.calibration.labels(classifier.infer(images).logits))
+                    predicted.append(classifier.calibration.labels(classifier.infer(images, scaled=True).logits))
             advance(1)
             return int(is_correct(torch.cat(predicted), chosen.labels).sum()) / len(chosen)
 

@@ -29,8 +29,9 @@ def c_source_of(classifier: Classifier, prefix: str, examples: Examples | None =
         # Strided, so that each batch has images of all classes.
         count = math.ceil(len(examples.images) / _BATCH)
         levels = calibrate(program, (preprocessing.to_input(examples.images[i::count]) for i in range(count)))
-    steps = preprocessing.steps()[:-1]  # the C takes bytes, so the last step is its own
-    return write_c(program, prefix, classifier.classes, calibration_to_export(classifier, reject), steps, levels)
+    return write_c(
+        program, prefix, classifier.classes, calibration_to_export(classifier, reject), preprocessing, levels
+    )
 
 
 def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | None, reject: bool) -> Exported:
@@ -67,7 +68,7 @@ def export_c(classifier: Classifier, path: Path, int8: bool, data: PathLike | No
 
 
 def _compare(classifier: Classifier, export: CSource, compiler: list[str]) -> Exported:
-    pixels = blotches(*classifier.preprocessing.input_shape)
+    pixels = blotches(classifier.preprocessing)
     _, probabilities = run_c(export, pixels, compiler)
     network = Network(classifier, reject=False)
     difference = network.require_agreement(pixels, {"probabilities": probabilities}, "Try another C compiler.")

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from capsulate.data import Preprocessing
 from capsulate.inference import Classifier
 from capsulate.tasks import Calibration
 from capsulate.tasks.familiarity import THRESHOLD
@@ -33,9 +34,13 @@ class Network(nn.Module):
         super().__init__()
         self.model = copy.deepcopy(classifier.model)
         self.calibration = calibration_to_export(classifier, reject)
+        self.preprocessing = classifier.preprocessing
         self.to("cpu", torch.float32).eval()
 
     def forward(self, images: Tensor) -> dict[str, Tensor]:
+        """`images` is what `export_input` gives: raw values for a deep model, and otherwise floats in [0, 1]."""
+        if self.preprocessing.is_deep:
+            images = self.preprocessing.scaled(images)
         output = self.model.forward_head(self.model.forward_features(images))
         task, familiarity = self.calibration.task, self.calibration.familiarity
         probabilities = self.calibration.probabilities(output.logits)
@@ -53,8 +58,8 @@ class Network(nn.Module):
 
         Decisions are not compared, since rounding alone may change one.
         """
-        single = self(pixels / 255)
-        double = self.double()(pixels.double() / 255)
+        single = self(export_input(pixels))
+        double = self.double()(export_input(pixels).double())
         names = [name for name, values in exported.items() if values.is_floating_point()]
 
         def largest_difference(outputs: dict[str, Tensor]) -> float:
@@ -68,7 +73,18 @@ class Network(nn.Module):
         return difference
 
 
-def blotches(channels: int, height: int, width: int) -> Tensor:
-    """Return uint8 [4, channels, height, width], smooth as pictures are."""
+def export_input(pixels: Tensor) -> Tensor:
+    """Return decoded images without their margin as the input of `Network`."""
+    return pixels if pixels.is_floating_point() else pixels / 255
+
+
+def blotches(preprocessing: Preprocessing) -> Tensor:
+    """Return [4, *input_shape] like decoded images, smooth as pictures are. Deep ones reach beyond the range."""
+    channels, height, width = preprocessing.input_shape
     coarse = torch.rand(4, channels, 6, 6, generator=torch.Generator().manual_seed(0))
-    return F.interpolate(coarse, (height, width), mode="bilinear").mul(255).round().byte()
+    smooth = F.interpolate(coarse, (height, width), mode="bilinear")
+    if not preprocessing.is_deep:
+        return smooth.mul(255).round().byte()
+    smooth[0, 0, height // 2, width // 2] = 20  # a hot pixel
+    low, high = preprocessing.range if isinstance(preprocessing.range, tuple) else (100, 4000)
+    return low + (1.2 * smooth - 0.1) * (high - low)

@@ -36,10 +36,9 @@ def examples_for(classifier: Classifier, data: PathLike | None) -> Examples:
         images = decode_images(files[:: len(files) // _CALIBRATED + 1], classifier.preprocessing).images
         require(len(images), f"{data} holds no readable image to calibrate on.")
         return Examples(images, None, "")
-    settings = classifier.calibration.task.settings | classifier.preprocessing.as_options()
-    options = DataOptions(limit=_CALIBRATED, **settings)
+    options = DataOptions(limit=_CALIBRATED, **classifier.calibration.task.settings)
     manifest = scan(data, options)
-    dataset = load_dataset(manifest, options)
+    dataset = load_dataset(manifest, options, preprocessing=classifier.preprocessing)
     announce([*manifest.notices, *dataset.notices])
     return _from_dataset(classifier, dataset, f"images of {dataset.name}")
 
@@ -57,7 +56,7 @@ def _dataset_of_its_run(classifier: Classifier) -> Dataset:
 
 
 def _from_dataset(classifier: Classifier, dataset: Dataset, title: str) -> Examples:
-    require(dataset.preprocessing == classifier.preprocessing, f"{dataset.source} has other channels than the model.")
+    require(dataset.preprocessing == classifier.preprocessing, f"{dataset.source} is not read as the model reads it.")
     images = dataset.train.at_most(_CALIBRATED).images
     if not set(dataset.classes) <= set(classifier.classes):
         return Examples(images, None, "")

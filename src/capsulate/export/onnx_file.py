@@ -8,7 +8,8 @@ from pathlib import Path
 
 import torch
 
-from capsulate.export.checking import Exported, Network, blotches
+from capsulate.data.instructions import onnx_steps
+from capsulate.export.checking import Exported, Network, blotches, export_input
 from capsulate.files import write_atomically
 from capsulate.inference.classifier import Classifier
 from capsulate.ops import use_backend
@@ -31,14 +32,14 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
     metadata: dict[str, object] = {
         "classes": classifier.classes,
         "preprocessing": preprocessing.to_dict(),
-        "preprocessing_steps": preprocessing.steps(),
+        "preprocessing_steps": onnx_steps(preprocessing),
     }
     if classifier.thresholds:
         metadata["thresholds"] = classifier.thresholds
     content = _convert(network, {key: json.dumps(value) for key, value in metadata.items()})
     runtime = onnxruntime.InferenceSession(content, providers=["CPUExecutionProvider"])
-    pixels = blotches(*preprocessing.input_shape)
-    batches = [runtime.run(None, {"images": batch.numpy()}) for batch in (pixels / 255).split([1, 3])]
+    pixels = blotches(preprocessing)
+    batches = [runtime.run(None, {"images": batch.numpy()}) for batch in export_input(pixels).split([1, 3])]
     outputs = {
         output.name: torch.cat([torch.from_numpy(batch[place]) for batch in batches])
         for place, output in enumerate(runtime.get_outputs())

@@ -80,11 +80,11 @@ class Classifier(Predictor):
     def preprocessings(self) -> list[Preprocessing]:
         return [self.preprocessing]
 
-    def infer(self, images: Tensor | Split) -> ModelOutput:
-        """Return the logits and embeddings of decoded images, or of floats [N, *input_shape] in [0, 1]."""
+    def infer(self, images: Tensor | Split, *, scaled: bool = False) -> ModelOutput:
+        """Return the logits and embeddings of decoded images, or of `scaled` floats [N, *input_shape] in [0, 1]."""
         folded = self._folded
         program = folded.program if folded and folded.stands_for(self.model) else None
-        return infer(self.model, images, self.preprocessing, program)
+        return infer(self.model, images, None if scaled else self.preprocessing, program)
 
     def decide(self, images: Mapping[Preprocessing, Tensor | Split]) -> Decisions:
         output, calibration = self.infer(images[self.preprocessing]), self.calibration

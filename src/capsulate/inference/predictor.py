@@ -21,7 +21,14 @@ from capsulate.data import (
     scan_split,
 )
 from capsulate.evaluation import Evaluation, Predictions
-from capsulate.inference.sources import OnUnreadable, decode_sources, path_of, single_images
+from capsulate.inference.sources import (
+    OnUnreadable,
+    decode_sources,
+    is_one_image,
+    path_of,
+    readable_by_all,
+    single_images,
+)
 from capsulate.options.data import Reading
 from capsulate.tasks import Calibration, Decisions
 from capsulate.tasks.familiarity import THRESHOLD
@@ -81,8 +88,9 @@ class Predictor(ABC):
         """Return a prediction for each image, in order. A folder stands for all the images under it.
 
         Args:
-            images: A path, a PIL image or an array, or several. An array is [H, W], [H, W, C] or [C, H, W], or a
-                stack of such, in bytes or in floats from 0 to 1.
+            images: A path, a file's bytes, a binary file object, a PIL image or an array, or several. An array is
+                [H, W], [H, W, C] or [C, H, W], or a stack of such. It holds bytes or floats from 0 to 1, or for a model
+                of deeper images values like theirs. Its colours are RGB, so reverse OpenCV's BGR: `frame[..., ::-1]`.
             on_unreadable: Takes the name and reason of each image that cannot be read, which is then left out.
                 Without it such an image is an error.
             reject: Whether an unfamiliar image gets the label None.
@@ -97,7 +105,8 @@ class Predictor(ABC):
         reject: bool = False,
     ) -> Iterator[Prediction]:
         """Yield what `predict` returns, each as soon as it is known. A generator's images are answered one by one."""
-        if isinstance(images, Iterable) and not isinstance(images, Sequence | np.ndarray | Tensor):
+        is_whole = isinstance(images, Sequence | np.ndarray | Tensor) or is_one_image(images)
+        if isinstance(images, Iterable) and not is_whole:
             return self._predictions(([image] for image in images), on_unreadable, reject)
         return self._predictions([images], on_unreadable, reject)
 
@@ -125,7 +134,7 @@ class Predictor(ABC):
             splits[preprocessing], said = decode_split(manifest, preprocessing, self.classes)
             notices += said
         announce(notices)
-        return splits
+        return readable_by_all(splits)
 
     def evaluate_manifest(self, manifest: Manifest) -> Evaluation:
         """Score the images of a manifest, so that several models can be compared on one scan."""

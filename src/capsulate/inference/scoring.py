@@ -19,9 +19,11 @@ _CPU = torch.device("cpu")
 
 @torch.no_grad()
 def infer(
-    model: Model, images: Tensor | Split, preprocessing: Preprocessing, program: Program | None = None
+    model: Model, images: Tensor | Split, preprocessing: Preprocessing | None, program: Program | None = None
 ) -> ModelOutput:
-    """Return the logits and embeddings in float32 on the CPU, for decoded images or for the model's own floats.
+    """Return the logits and embeddings in float32 on the CPU, for images that `preprocessing` has decoded.
+
+    Without a preprocessing, the images are the model's own input: floats [N, *input_shape] in [0, 1].
 
     On the `cpu` backend the model's `program` runs in its place. Otherwise the model is set to evaluation mode.
     """
@@ -39,7 +41,7 @@ def infer(
 
     def score(batch: Tensor) -> ModelOutput:
         batch = batch.to(device)
-        inputs = batch if batch.is_floating_point() else preprocessing.to_input(batch)
+        inputs = preprocessing.to_input(batch) if preprocessing else batch
         return _in_float32(forward(inputs.to(dtype)))
 
     size = _BATCH_PIXELS[backend_for(device, dtype)] // math.prod(images.shape[2:]) + 1

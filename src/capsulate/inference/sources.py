@@ -1,4 +1,4 @@
-"""The images that `predict`, `embed` and `explain` take: files, folders, PIL images and arrays."""
+"""The images that `predict`, `embed` and `explain` take: files and their contents, folders, PIL images and arrays."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -6,11 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import torch
 from PIL import Image
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import Preprocessing, Skipped, decode_images, find_images
+from capsulate.data import Preprocessing, Skipped, Split, decode_images, find_images
+from capsulate.data.pixels import with_content_read
 from capsulate.errors import CapsulateError
 from capsulate.validation import require
 
@@ -27,16 +29,23 @@ def single_images(images: Any, preprocessing: Preprocessing) -> Iterator[Any]:
         yield from found
     elif isinstance(images, np.ndarray | Tensor):
         yield from images if _is_stack(tuple(images.shape), preprocessing) else [images]
-    elif isinstance(images, Image.Image):
-        yield images
-    elif isinstance(images, Iterable) and not isinstance(images, bytes):
+    elif is_one_image(images):
+        yield with_content_read(images)  # once, though each member of an ensemble decodes it
+    elif isinstance(images, Iterable):
         for item in images:
             if isinstance(item, np.ndarray | Tensor) and item.ndim < 4:
                 yield item
             else:
                 yield from single_images(item, preprocessing)
     else:
-        raise CapsulateError(f"An image is a path, a PIL image or an array, not {type(images).__name__}.")
+        raise CapsulateError(
+            f"An image is a path, bytes, a binary file, a PIL image or an array, not {type(images).__name__}."
+        )
+
+
+def is_one_image(images: object) -> bool:
+    """Return whether this is a PIL image or a file's content, which must not be taken for several images."""
+    return isinstance(images, Image.Image | bytes | bytearray | memoryview) or hasattr(images, "read")
 
 
 def decode_sources(
@@ -51,14 +60,34 @@ def decode_sources(
     """
     with console.silenced():
         decoded = {preprocessing: decode_images(sources, preprocessing) for preprocessing in preprocessings}
-    _, kept, skipped = decoded[preprocessings[0]]
-    lost = sorted(set(range(len(sources))) - set(kept))
-    for index, (_, reason) in zip(lost, skipped, strict=True):
+    reasons: dict[int, str] = {}
+    for result in decoded.values():
+        lost = sorted(set(range(len(sources))) - set(result.kept))
+        reasons |= {index: skipped.reason for index, skipped in zip(lost, result.skipped, strict=True)}
+    for index in sorted(reasons):
         name = path_of(sources[index]) or f"image {first_number + index}"
         if on_unreadable is None:
-            raise CapsulateError(f"Cannot read {name}: {reason}.")
-        on_unreadable(Skipped(name, reason))
-    return {preprocessing: result.images for preprocessing, result in decoded.items()}, kept
+            raise CapsulateError(f"Cannot read {name}: {reasons[index]}.")
+        on_unreadable(Skipped(name, reasons[index]))
+    kept = [index for index in range(len(sources)) if index not in reasons]
+    images = {}
+    for preprocessing, result in decoded.items():
+        # One member of an ensemble may read what another cannot.
+        is_kept = [index not in reasons for index in result.kept]
+        images[preprocessing] = result.images if all(is_kept) else result.images[is_kept]
+    return images, kept
+
+
+def readable_by_all(splits: dict[Preprocessing, Split]) -> dict[Preprocessing, Split]:
+    """Return one manifest's images as each preprocessing decoded them, without those that any could not read."""
+    if len({split.names for split in splits.values()}) == 1:
+        return splits
+    names = set.intersection(*(set(split.names) for split in splits.values()))
+    require(names, "No image can be read by all of these models. They were trained on images of unlike kinds.")
+    return {
+        preprocessing: split.taken(torch.tensor([index for index, name in enumerate(split.names) if name in names]))
+        for preprocessing, split in splits.items()
+    }
 
 
 def path_of(source: object) -> str | None:

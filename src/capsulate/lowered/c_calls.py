@@ -9,6 +9,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional as F
 
+from capsulate.data import Preprocessing
+from capsulate.data.ranges import HEADROOM, OUTLYING_PART
 from capsulate.lowered import quantizing
 from capsulate.lowered.operations import (
     Affine,
@@ -40,8 +42,9 @@ class Call(NamedTuple):
 class Calls:
     """With `levels` it computes on bytes, and without them on floats."""
 
-    def __init__(self, levels: Mapping[Buffer, quantizing.Levels]) -> None:
+    def __init__(self, levels: Mapping[Buffer, quantizing.Levels], takes_values: bool) -> None:
         self.levels = levels
+        self.takes_values = takes_values
         self.constants: dict[str, Tensor] = {}
         self.definitions = [f"typedef {'int8_t' if levels else 'float'} weight;"]
 
@@ -54,6 +57,15 @@ class Calls:
         """Two arguments: the weights, and the scale of each row."""
         rows, scales = quantizing.by_rows(weight) if self.levels else (weight, weight.new_ones(len(weight)))
         return f"{self.constant('weights', rows)}, {self.constant('scales', scales)}"
+
+    def scaling(self, preprocessing: Preprocessing) -> Call:
+        """Return the first call of a deep model, which maps the raw values `pixels` to 0 to 1 in the tensor `out0`."""
+        if isinstance(preprocessing.range, tuple):
+            low, high = preprocessing.range
+            return Call(["scaling.c"], [f"scale_values(pixels, &out0, {low:.8e}f, {high:.8e}f);"])
+        count = math.prod(preprocessing.input_shape)
+        line = f"scale_by_own_range(pixels, &out0, {count // OUTLYING_PART}, {HEADROOM}f, (float *)scratch);"
+        return Call(["scaling.c", "own_range.c"], [line], _FLOAT * count)
 
     def answer(self, calibration: Calibration) -> Call:
         """Return the last call, which reads the tensors `logits` and, to reject by, `features`."""
@@ -85,7 +97,8 @@ class Calls:
 
     @of.register
     def _(self, operation: Standardization) -> Call:
-        return Call(["standardization.c"], ["standardize(&in0, &out0);"])
+        file = "standardization.c" if self.levels or not self.takes_values else "standardization_float.c"
+        return Call([file], ["standardize(&in0, &out0);"])
 
     @of.register
     def _(self, operation: Affine) -> Call:

@@ -20,8 +20,13 @@ def find_compiler() -> str | None:
 
 
 def run_c(export: CSource, pixels: Tensor, compiler: Sequence[str]) -> tuple[Tensor, Tensor]:
-    """Predictions [N] and probabilities [N, classes], for uint8 [N, channels, H, W]. `compiler` may end in flags."""
-    macros = {"PREDICT": f"{export.prefix}_predict", "PIXELS": pixels[0].numel(), **export.sizes}
+    """Return predictions [N] and probabilities [N, classes] for decoded [N, C, H, W]. `compiler` may end in flags."""
+    macros = {
+        "PREDICT": f"{export.prefix}_predict",
+        "PIXEL": export.pixel_type,
+        "PIXELS": pixels[0].numel(),
+        **export.sizes,
+    }
     with TemporaryDirectory() as name:
         folder = Path(name)
         (folder / "model.c").write_text(export.source, encoding="utf-8")

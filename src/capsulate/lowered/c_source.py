@@ -4,11 +4,14 @@ import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from jinja2 import Environment, FileSystemLoader, StrictUndefined
 from torch import Tensor
 
+from capsulate.data import Preprocessing
+from capsulate.data.instructions import preparation_steps
 from capsulate.lowered.c_calls import Call, Calls
 from capsulate.lowered.operations import Buffer, Program
 from capsulate.lowered.quantizing import PIXELS, Levels
@@ -31,6 +34,13 @@ class CSource:
     sizes: dict[str, int]  # the header's macros, without their prefix
     constant_bytes: int
     multiply_adds: int
+    pixel_type: str
+
+
+class _Step(NamedTuple):
+    call: Call
+    inputs: tuple[Buffer, ...]
+    outputs: tuple[Buffer, ...]
 
 
 def prefix_for(stem: str) -> str:
@@ -44,49 +54,55 @@ def write_c(
     prefix: str,
     classes: Sequence[str],
     calibration: Calibration,
-    steps: Sequence[str],
+    preprocessing: Preprocessing,
     levels: Mapping[Buffer, Levels],
 ) -> CSource:
     """Every name that it shows to a linker begins with `prefix`.
 
     Args:
         calibration: How logits become the answer. If it has a familiarity, the C rejects unfamiliar images.
-        steps: How to prepare an image, for the header.
+        preprocessing: The header describes it. If it is deep, the C takes raw values as floats and applies the range.
         levels: Of the buffers that hold bytes. With any, the weights are int8.
     """
-    writer = Calls(levels and {**levels, program.image: PIXELS})
-    calls = [writer.of(operation) for operation in program.operations]
-    offsets, workspace = plan_workspace(_needs(program, calls, levels))
+    image = program.image
+    writer = Calls(levels and {**levels, image: PIXELS}, preprocessing.is_deep)
+    steps = [_Step(writer.of(operation), operation.inputs, operation.outputs) for operation in program.operations]
+    if preprocessing.is_deep:
+        steps.insert(0, _Step(writer.scaling(preprocessing), (), (image,)))
+    offsets, workspace = plan_workspace(_needs(steps, writer.levels))
     largest = max(workspace, *map(len, writer.constants.values()))
     require(largest < _LARGEST_INDEX, "This model is too large for C's 32-bit indices. Train a smaller one.")
 
     def declared(name: str, buffer: Buffer) -> str:
-        place = "(void *)pixels" if buffer is program.image else f"memory + {offsets[buffer]}"
-        scale, zero = PIXELS if buffer is program.image else levels.get(buffer, Levels())
+        is_given = buffer not in offsets  # the caller's bytes
+        place = "(void *)pixels" if is_given else f"memory + {offsets[buffer]}"
+        scale, zero = PIXELS if is_given else writer.levels.get(buffer, Levels())
         shape = f"{buffer.rows}, {buffer.columns}, {buffer.channels}"
         return f"const tensor {name} = {{{place}, {shape}, {f'{scale:.8e}f' if scale else 0}, {zero}}};"
 
     body = []
-    for step, (operation, call) in enumerate(zip(program.operations, calls, strict=True)):
-        lines = [declared(f"in{index}", buffer) for index, buffer in enumerate(operation.inputs)]
-        lines += [declared(f"out{index}", buffer) for index, buffer in enumerate(operation.outputs)]
-        lines += [f"void *const scratch = memory + {offsets[step]};"] if call.scratch else []
+    for number, (call, inputs, outputs) in enumerate(steps):
+        lines = [declared(f"in{index}", buffer) for index, buffer in enumerate(inputs)]
+        lines += [declared(f"out{index}", buffer) for index, buffer in enumerate(outputs)]
+        if call.scratch:
+            lines.append(f"void *const scratch = memory + {offsets[number]};")
         body += ["{", *(f"    {line}" for line in lines + call.lines), "}"]
     ending, rejects = writer.answer(calibration), calibration.familiarity is not None
     body.append(declared("logits", program.logits))
     if rejects:
         body.append(declared("features", program.features))
     body += ending.lines
-    files = ["tensor.c", *(file for call in (*calls, ending) for file in call.files)]
+    files = ["tensor.c", *(file for call in (*(step.call for step in steps), ending) for file in call.files)]
 
-    image = program.image
     sizes = {"HEIGHT": image.rows, "WIDTH": image.columns, "CHANNELS": image.channels}
     sizes |= {"CLASSES": len(classes), "WORKSPACE_BYTES": workspace}
+    pixel_type = "float" if preprocessing.is_deep else "uint8_t"
     values = {
         "banner": BANNER,
         "prefix": prefix,
         "sizes": sizes,
-        "steps": steps,
+        "pixel_type": pixel_type,
+        "steps": preparation_steps(preprocessing),
         "rejects": rejects,
         "thresholds": [f"{threshold:.8e}f" for threshold in calibration.curve.thresholds],
         "definitions": list(dict.fromkeys(writer.definitions)),
@@ -99,16 +115,18 @@ def write_c(
         loader=FileSystemLoader(C_FILES), undefined=StrictUndefined, trim_blocks=True, keep_trailing_newline=True
     )
     source, header = (templates.get_template(f"model.{kind}.jinja").render(values) for kind in "ch")
-    constant_bytes = sum(each.nbytes for each in writer.constants.values())
-    return CSource(prefix, source, header, sizes, constant_bytes, program.multiply_adds())
+    constant_bytes = sum(constant.nbytes for constant in writer.constants.values())
+    return CSource(prefix, source, header, sizes, constant_bytes, program.multiply_adds(), pixel_type)
 
 
-def _needs(program: Program, calls: list[Call], levels: Mapping[Buffer, Levels]) -> dict[Buffer | int, Need]:
-    """Of each buffer, and of each step's scratch."""
-    needs: dict[Buffer | int, Need] = {step: Need(call.scratch, step, step) for step, call in enumerate(calls)}
-    for step, operation in enumerate(program.operations):
-        needs |= {each: needs[each]._replace(last=step) for each in operation.inputs if each is not program.image}
-        needs |= {each: Need(each.size * (1 if each in levels else 4), step, step) for each in operation.outputs}
+def _needs(steps: list[_Step], levels: Mapping[Buffer, Levels]) -> dict[Buffer | int, Need]:
+    """Return the need of each buffer that a step writes, and by its number that of each step's scratch."""
+    needs: dict[Buffer | int, Need] = {
+        number: Need(step.call.scratch, number, number) for number, step in enumerate(steps)
+    }
+    for number, (_, inputs, outputs) in enumerate(steps):
+        needs |= {buffer: needs[buffer]._replace(last=number) for buffer in inputs if buffer in needs}
+        needs |= {buffer: Need(buffer.size * (1 if buffer in levels else 4), number, number) for buffer in outputs}
     return needs
 
 

@@ -26,11 +26,11 @@ class Standardize(nn.Module):
             self.register_buffer("mean", torch.zeros(channels, 1, 1))
             self.register_buffer("spread", torch.ones(channels, 1, 1))
 
-    def fit(self, images: Tensor) -> None:
-        """Take the statistics of images [N, channels, H, W] in [0, 1]."""
+    def fit(self, images: Tensor, least_std: float = _LEAST_STD) -> None:
+        """Take the statistics of images [N, channels, H, W] in [0, 1]. `least_std` is the finest step that counts."""
         if self.mode == "dataset":
             self.mean.copy_(images.mean((0, 2, 3)).view(-1, 1, 1))
-            self.spread.copy_(images.std((0, 2, 3), correction=0).clamp_min(_LEAST_STD).view(-1, 1, 1))
+            self.spread.copy_(images.std((0, 2, 3), correction=0).clamp_min(least_std).view(-1, 1, 1))
 
     def forward(self, images: Tensor) -> Tensor:
         if self.mode == "image":

@@ -10,7 +10,8 @@ from capsulate.options.declaration import Checked, option
 from capsulate.options.rules import PRESENT_FORMAT, RULES_OF_FORMAT, ReadingRules
 from capsulate.validation import require
 
-Fit = Literal["stretch", "crop"]
+Fit = Literal["stretch", "crop", "pad"]
+Pages = Literal["auto", "channels", "first", "max", "mean"] | int
 
 GIVEN = "given-data"  # the folder of a run or a sweep that holds data which came from memory
 _STORED_BY_EVERY_RUN = {"margin", "val_fraction", "seed", "balance", "decay_steps", "plateau", "backend", "compile"}
@@ -65,7 +66,13 @@ class DataOptions(Reading):
         "Data", "The network's input, as 40 or HEIGHTxWIDTH; default from the data", within=(1, inf)
     )
     color: Literal["auto", "grey", "rgb"] = option("Data", "auto, grey or rgb", "auto")
-    fit: Fit | None = option("Data", "stretch to the input's shape, or crop the centre")
+    fit: Fit | None = option("Data", "stretch to the input's shape, crop the centre, or pad with the background")
+    range: Literal["dataset", "image"] | tuple[float, float] = option(
+        "Data",
+        "Black and white of deep images: by the dataset, by each image, or LOW,HIGH",
+        "dataset",
+    )
+    pages: Pages = option("Data", "What a stack becomes: first, max, mean, channels or a page's number", "auto")
     margin: int = option("Data", "Pixels held round the input, for random crops", 0, within=(0, inf))
     val_fraction: float = option("Data", "The share of training images that validates; default 0.1", 0.1, fraction=True)
     limit: int | None = option("Data", "The most training images", within=(1, inf))
@@ -78,6 +85,18 @@ class DataOptions(Reading):
     def __post_init__(self) -> None:
         super().__post_init__()
         require((self.fold or 0) <= (self.folds or 0), f"fold {self.fold} needs at least as many folds.")
+        require_range_and_pages(self.range, self.pages)
+        require(
+            self.rules.reads_instruments or (self.range, self.pages) == ("dataset", "auto"),
+            f"Format {self.read_as_format} has no --range and no --pages. Leave out --read-as-format.",
+        )
+
+
+def require_range_and_pages(values: str | tuple[float, float], pages: Pages) -> None:
+    if isinstance(values, tuple):
+        low, high = values
+        require(-1e30 < low < high < 1e30, f"A range is LOW,HIGH with LOW below HIGH, and not {low:g},{high:g}.")
+    require(isinstance(pages, str) or pages >= 1, f"Pages count from 1, so there is no page {pages}.")
 
 
 def of_a_run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:

@@ -4,7 +4,7 @@ import os
 import re
 from collections.abc import Mapping
 from contextlib import suppress
-from types import UnionType
+from types import NoneType, UnionType
 from typing import Any, Literal, Union, get_args, get_origin
 
 from capsulate.options.recipe import all_options
@@ -47,7 +47,9 @@ def _parse(name: str, value: Any, annotation: Any) -> Any:
 
 
 def _parse_text(name: str, text: str, annotation: Any) -> Any:
-    kind = get_args(annotation)[0] if get_origin(annotation) in (Union, UnionType) else annotation
+    kinds = get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+    is_number_for_a_word = get_origin(kinds[0]) is Literal and kinds[-1] is not NoneType and re.search(r"\d", text)
+    kind = kinds[-1] if is_number_for_a_word else kinds[0]
     kind = get_origin(kind) or kind
     word = text.strip().lower()
     if kind is tuple:

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import torch
 from filelock import FileLock
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
@@ -24,17 +24,17 @@ def discard_features(folder: Path) -> None:
 
 
 class FeatureFile:
-    """Records of half-precision features and their image's digest. It only grows, so a kill loses at most a batch."""
+    """Records of features and their image's digest. It only grows, so a kill loses at most a batch."""
 
-    def __init__(self, folder: Path, key: str, shape: tuple[int, ...]) -> None:
+    def __init__(self, folder: Path, key: str, shape: tuple[int, ...], dtype: DTypeLike = "<f2") -> None:
         kept = os.environ.get("CAPSULATE_FEATURES")
         self.path = (Path(kept).expanduser() if kept else folder / FEATURES_FOLDER) / f"{key}.features"
-        self.record = np.dtype([("features", "<f2", shape), ("digest", _DIGEST)])
+        self.record = np.dtype([("features", dtype, shape), ("digest", _DIGEST)])
         self.records = np.empty(0, self.record)
         self.row_by_digest: dict[bytes, int] = {}
 
     def rows(self, batches: Iterable[Tensor], encode: Callable[[Tensor], Tensor]) -> Tensor:
-        """Return the row of each image's features, once the new ones are encoded. Batches are uint8 [N, C, H, W]."""
+        """Return the row of each image's features, once the new ones are encoded. Batches are [N, C, H, W]."""
         rows: list[int] = []
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
@@ -66,7 +66,7 @@ class FeatureFile:
 
     def _records(self, features: Tensor, digests: list[bytes]) -> NDArray[np.void]:
         records = np.empty(len(digests), self.record)
-        limit = torch.finfo(torch.float16).max
+        limit = float(np.finfo(self.record["features"].base).max)
         records["features"] = features.float().clamp(-limit, limit).cpu()
         records["digest"] = digests
         return records

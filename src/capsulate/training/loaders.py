@@ -110,12 +110,16 @@ class FeatureLoader:
                 images = (
                     augment(pixels, recipe, preprocessing, generator) if generator else preprocessing.to_input(pixels)
                 )
-                yield images.mul_(255).round_().byte()
+                yield images if preprocessing.is_deep else images.mul_(255).round_().byte()
                 self.advance(len(pixels))
+
+        def encode(images: Tensor) -> Tensor:
+            images = images.to(self.device)
+            return model.forward_features(images if preprocessing.is_deep else images / 255)
 
         model.eval()
         with torch.no_grad(), autocast(recipe, self.device):
-            return self.file.rows(batches(), lambda images: model.forward_features(images.to(self.device) / 255))
+            return self.file.rows(batches(), encode)
 
 
 @torch.no_grad()
@@ -136,5 +140,9 @@ def open_feature_file(plan: Plan, device: torch.device, folder: Path) -> Feature
         "standardize": model.standardize.mode,
         "precision": plan.recipe.precision,
     }
+    # Half precision would round away the faint differences between deep images.
+    dtype = np.dtype("<f4" if plan.dataset.preprocessing.is_deep else "<f2")
+    if plan.dataset.preprocessing.is_deep:
+        description["features"] = dtype.name
     tensors = trunk.state_dict(prefix="trunk.") | model.standardize.state_dict(prefix="standardize.")
-    return FeatureFile(folder, checksum(description, tensors), tuple(shape))
+    return FeatureFile(folder, checksum(description, tensors), tuple(shape), dtype)

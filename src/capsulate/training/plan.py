@@ -75,16 +75,18 @@ def make_plan(
     build = partial(_build, recipe, preprocessing, trunk)
     model = build(len(dataset.classes))
     sampled = min(_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // train[0].numel() + 1)
-    model.standardize.fit(preprocessing.to_input(train[:: len(train) // sampled + 1]))
+    model.standardize.fit(preprocessing.to_input(train[:: len(train) // sampled + 1]), preprocessing.finest_step)
     if start is not None:
         transfer(start, model, dataset.classes, build)
 
     task = task_of(train.labels)
+    # bfloat16 has eight bits, and would round deep images to little more than bytes.
+    precision = "float32" if preprocessing.is_deep and recipe.precision == "auto" else recipe.precision
     resolved = replace(
         with_schedule(recipe, len(train)),
         architecture=model.options.to_dict(),
         data=dataset.source,
-        precision=precision_on(choose_device(recipe), recipe.precision),
+        precision=precision_on(choose_device(recipe), precision),
         **(task.settings | preprocessing.as_options()),
     )
     require_storable(resolved)

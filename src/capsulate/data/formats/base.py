@@ -2,14 +2,15 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, TypeAlias
+from dataclasses import dataclass, replace
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from capsulate.errors import CapsulateError
+from capsulate.options.data import Pages
 
 MAX_PIXELS = 120_000_000
 MAX_PAGES = 2_000
@@ -17,8 +18,6 @@ MAX_VALUES = 500_000_000
 TOO_LARGE = f"it has more than {MAX_PIXELS // 10**6} megapixels; shrink it first"
 TOO_MANY_PAGES = f"it has more than {MAX_PAGES:,} pages; save the pages that you need as files of their own"
 INSTALL_EXTRA = "pip install 'capsulate[instruments]'"
-
-Pages: TypeAlias = Literal["auto", "channels", "first", "max", "mean"] | int
 
 
 class UnreadableImageError(CapsulateError):
@@ -72,6 +71,8 @@ class Picture:
     """The ICC profile of 8-bit pixels. Deeper ones are converted as they are read."""
     no_data: float | None = None
     """The value that marks a pixel which was not measured."""
+    is_premultiplied: bool = False
+    """Whether the colours have been multiplied by their opacity, if the last band is that."""
 
     @property
     def values(self) -> NDArray[Any]:
@@ -112,7 +113,7 @@ def _combined(pictures: Sequence[Picture], how: Literal["channels", "max", "mean
         raise UnreadableImageError("its pages have different numbers of bands; choose one with --pages")
     stack = np.stack(pages)
     values = np.fmax.reduce(stack) if how == "max" else stack.mean(axis=0, dtype=np.float64)
-    return Picture(values, first.last_band, first.is_colour, first.profile, first.no_data)
+    return replace(first, pixels=values)
 
 
 def upright(values: NDArray[Any], orientation: int) -> NDArray[Any]:

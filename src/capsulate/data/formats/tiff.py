@@ -3,7 +3,7 @@
 import math
 import re
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
@@ -40,7 +40,8 @@ def pillow_reads_all_of(image: Any) -> bool:
     has_all_bands = tags.get(names.SamplesPerPixel, 1) == len(image.getbands())
     is_plain_grey = bits == 16 and image.mode.startswith("I;16") and _GDAL_NO_DATA not in tags
     has_pages = image.is_animated or "\nimages=" in str(tags.get(names.ImageDescription))
-    return is_unsigned and has_all_bands and not has_pages and (bits <= 8 or is_plain_grey)
+    changes_colours = _PREMULTIPLIED_ALPHA in tags.get(names.ExtraSamples, ())
+    return is_unsigned and has_all_bands and not has_pages and not changes_colours and (bits <= 8 or is_plain_grey)
 
 
 class TiffFile(ImageFile):
@@ -126,7 +127,9 @@ class TiffFile(ImageFile):
         if values.dtype != np.uint8:
             values, profile = deep_to_srgb(values, profile, white), None
         is_marked = extras in ((_PREMULTIPLIED_ALPHA,), (_ALPHA,)) and values.shape[2] in (2, 4)
-        return Picture(values, "maybe alpha" if is_marked else "data", is_colour, profile, _no_data(page))
+        is_premultiplied = extras == (_PREMULTIPLIED_ALPHA,)
+        last_band: Literal["data", "maybe alpha"] = "maybe alpha" if is_marked else "data"
+        return Picture(values, last_band, is_colour, profile, _no_data(page), is_premultiplied)
 
 
 def _described_series(tiff: Any, pages: int) -> tuple[Any, str]:

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from capsulate.data.formats.base import UnreadableImageError
 from capsulate.data.manifest import Label, SplitName, classes_of
 from capsulate.data.paths import files_in
-from capsulate.data.pixels import UnreadableImageError, channels_last
+from capsulate.data.pixels import channels_last
 from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
 from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory

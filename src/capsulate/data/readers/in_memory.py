@@ -11,9 +11,10 @@ from numpy.typing import NDArray
 from PIL import Image
 
 from capsulate import console
+from capsulate.data.bands import shown_values
 from capsulate.data.manifest import Label, SplitName, Store, classes_of, picked
 from capsulate.data.paths import natural_key
-from capsulate.data.pixels import as_array, channels_last, opened
+from capsulate.data.pixels import as_array, channels_last, read_picture
 from capsulate.data.readers.arrays import labels_of_array
 from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
 from capsulate.errors import CapsulateError
@@ -85,8 +86,8 @@ def _image(image: Any) -> Path | NDArray[Any]:
     if isinstance(image, str | os.PathLike):
         return Path(image).absolute()
     if isinstance(image, Image.Image):
-        with opened(image) as picture:
-            return np.atleast_3d(np.asarray(picture))
+        with read_picture(image, "auto", 3) as picture:
+            return shown_values(picture, 3)
     return np.array(channels_last(as_array(image)[None], isinstance(image, torch.Tensor))[0])
 
 
@@ -103,8 +104,8 @@ def _reduced(image: NDArray[Any]) -> NDArray[Any]:
     factor = min(image.shape[:2]) // _LARGEST_SHORT_SIDE
     if factor < 2 or image.dtype != np.uint8 or image.shape[2] not in (1, 3):
         return image
-    with opened(image) as picture:
-        return np.atleast_3d(np.asarray(picture.reduce(factor)))
+    picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
+    return np.atleast_3d(np.asarray(picture.reduce(factor)))
 
 
 def _part(split: SplitName, images: Store, labels: Sequence[Label]) -> Part:

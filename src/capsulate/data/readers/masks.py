@@ -8,10 +8,11 @@ from pathlib import Path
 
 import numpy as np
 
-from capsulate.data.decoding import quiet_pillow
+from capsulate.data.format2_pixels import opened
+from capsulate.data.formats.base import UnreadableImageError
+from capsulate.data.formats.quiet import quiet_decoders
 from capsulate.data.notices import Skipped
 from capsulate.data.paths import images_under, list_folder
-from capsulate.data.pixels import UnreadableImageError, opened
 
 _MASK = r"(?:masks?|seg(?:s|ments?|mentations?)?|gt|ground[-_ ]?truths?|annotations?|labels?|trimaps?)"
 _MASK_NAME = re.compile(rf"(?:.*[-_ .])?{_MASK}(?:[-_ .].*)?", re.IGNORECASE)
@@ -80,7 +81,7 @@ def _are_drawn(files: Sequence[Path]) -> bool:
     """Whether a few of them are nearly all of a few levels, as no photograph or scan is."""
     shares = []
     for file in files[:: len(files) // _PROBED + 1]:
-        with quiet_pillow(), suppress(UnreadableImageError), opened(file) as image:
+        with quiet_decoders(), suppress(UnreadableImageError), opened(file) as image:
             counts = np.sort(image.convert("L").histogram())
             shares.append(counts[-4:].sum() / counts.sum())
     return min(shares, default=0) > 0.9

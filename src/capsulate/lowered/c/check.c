@@ -1,14 +1,14 @@
 /* Runs an export over the images in one file, and writes each one's answer and probabilities, as floats, to another.
-   PREDICT, PIXELS, CLASSES and WORKSPACE_BYTES come from the command that compiles it. */
+   PREDICT, PIXEL, PIXELS, CLASSES and WORKSPACE_BYTES come from the command that compiles it. */
 #include <stdint.h>
 #include <stdio.h>
 #include <stdlib.h>
 
-int PREDICT(const uint8_t *pixels, float *probabilities, void *workspace);
+int PREDICT(const PIXEL *pixels, float *probabilities, void *workspace);
 
 int main(int count, char **arguments) {
-    const size_t size = (size_t)PIXELS;
-    uint8_t *pixels = (uint8_t *)malloc(size);
+    const size_t size = (size_t)PIXELS * sizeof(PIXEL);
+    PIXEL *pixels = (PIXEL *)malloc(size);
     float *row = (float *)malloc((1 + CLASSES) * sizeof(float));
     void *workspace = malloc(WORKSPACE_BYTES);
     FILE *images = count == 3 ? fopen(arguments[1], "rb") : NULL, *answers = images ? fopen(arguments[2], "wb") : NULL;
