@@ -129,9 +129,9 @@ def to_bytes(values: NDArray[Any], byte_range: Range | None) -> NDArray[np.uint8
     return scaled.round(out=scaled).clip(0, 255, out=scaled).astype(np.uint8)
 
 
-def to_values(values: NDArray[Any], byte_range: Range | None, is_array: bool) -> NDArray[np.float32]:
-    """Return [H, W, C] for a model of deep images, in whose units `byte_range` is the black and white of 8 bits."""
-    floats: NDArray[Any] = values.astype(np.float32, copy=False)
+def to_values(values: NDArray[Any], byte_range: Range | None, is_array: bool) -> NDArray[Any]:
+    """Return float32 [H, W, C] for a deep model, in whose units `byte_range` is the black and white of 8 bits."""
+    floats = values.astype(np.float32, copy=False)
     if values.dtype == np.uint8:
         if byte_range is None:
             raise UnreadableImageError(
