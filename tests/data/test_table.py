@@ -79,7 +79,7 @@ def test_a_column_keeps_patients_together(load, seed):
         ("path,label\nimg/1.png,a\nimg/1.png,b\n", {}, "line 3 lists img/1.png again"),
         ('path,label\nimg/1.png,"a\nimg/2.png,b\n', {}, "line 2 opens a quote"),
         ("path,label,split\nimg/1.png,a,holdout\n", {}, "line 2 has the split 'holdout'"),
-        ("path,label\nelsewhere/1.png,a\n", {}, "elsewhere/1.png, do not exist"),
+        ("path,label\nelsewhere/9.png,a\n", {}, "elsewhere/9.png, do not exist"),
         ("path,label\nimg/1.png,thé\n", {"encoding": "cp1252"}, "UTF-8"),
         ("path,label\nimg/1.png,a\n", {"encoding": "utf-16"}, "UTF-8"),
         ("path,label,who\nimg/1.png,a,\n", {"group": "who"}, "line 2 has nothing in the column who"),

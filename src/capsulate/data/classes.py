@@ -10,6 +10,7 @@ from torch import Tensor
 
 from capsulate.data.manifest import Indices, LeftOut, Manifest, classes_in, picked
 from capsulate.data.notices import Notice, warning
+from capsulate.data.readers.marks import plain_number, tidy
 from capsulate.errors import CapsulateError
 
 UNCERTAIN = -1  # in a row of several labels, where 1 is yes and 0 is no
@@ -50,7 +51,7 @@ def choose_classes(manifest: Manifest, trained: Indices, listed: Counter[str]) -
 
 
 def match_classes(manifest: Manifest, classes: Sequence[str], owner: str) -> tuple[Manifest, list[Notice]]:
-    """Label the images by `classes`, also where the letter case or leading zeros differ, and leave out the others.
+    """Label the images by `classes`, also where letter case, spaces or zeros differ, and leave out the others.
 
     `owner` says in a warning who has these classes, as in "The model".
     """
@@ -89,7 +90,7 @@ def find_class(name: str, classes: Sequence[str]) -> str | None:
 
 
 def _plain(name: str) -> str:
-    return name.lstrip("0") if name.isdecimal() else name.casefold()
+    return plain_number(tidy(name)) or tidy(name).casefold()
 
 
 def _doubts_about(classes: Sequence[str], trained: Counter[str], listed: Counter[str]) -> list[Notice]:

@@ -14,14 +14,14 @@ from capsulate.data.decoding import is_readable
 from capsulate.data.groups import with_groups
 from capsulate.data.manifest import NO_DUPLICATE, SPLITS, LeftOut, Manifest, SplitName, Store
 from capsulate.data.notices import note, warning, warnings_of
-from capsulate.data.readers.catalog import Catalog, Part
+from capsulate.data.readers.catalog import Catalog, Part, corrects_splits
 from capsulate.data.readers.in_memory import InMemory
 from capsulate.data.readers.labels import with_settled_labels
 from capsulate.data.readers.named import NAMED
 from capsulate.data.readers.sources import read_source, short_name
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike
-from capsulate.options.data import Reading, UnfitOptionError
+from capsulate.options.data import GIVEN, Reading, UnfitOptionError
 from capsulate.validation import coerce, require
 
 Data: TypeAlias = PathLike | InMemory
@@ -41,8 +41,9 @@ def scan(data: Data, reading: Reading | None = None, *, to_train: bool = True) -
     if not to_train:
         return manifest
     if not len(manifest.indices("train")):
+        require("train" not in manifest.splits, "No training image has a label. Label some images of each class.")
         raise CapsulateError(f"{source} has no training images. Add a train split, or give one split's own folder.")
-    return manifest if reading.as_is else _without_useless_validation(manifest)
+    return _without_useless_validation(manifest) if corrects_splits(reading) else manifest
 
 
 def scan_images(data: Data, reading: Reading) -> Manifest:
@@ -93,6 +94,7 @@ def choose_split(manifest: Manifest, split: SplitName | None = None) -> Manifest
         if split == "train":
             text = f"{manifest.source} has no test or validation split, so every image counts, also any trained on."
             notices = note(text), *notices
+    require(parts, f"No image of {manifest.source} has a label, so there is nothing to score.")
     split = coerce("split", split, SplitName)
     if split not in parts:
         raise CapsulateError(f"{manifest.source} has no {split} split of its own. Choose {' or '.join(parts)}.")
@@ -106,30 +108,37 @@ def table_digest(file: Path) -> str:
 
 def _flatten(source: str, catalog: Catalog, reading: Reading) -> Manifest:
     """Lay the splits of a reader's catalog end to end."""
-    parts: dict[SplitName, Part] = {split: catalog.parts[split] for split in SPLITS if split in catalog.parts}
+    splits: list[SplitName] = [split for split in SPLITS if split in catalog.parts]
+    parts = [catalog.parts[split] for split in splits]
+    splits = [split for split, part in zip(splits, parts, strict=True) for _ in range(len(part))]
+    if catalog.unlabelled and source != GIVEN:
+        files = list(catalog.unlabelled)
+        names = [Path(os.path.relpath(file, source)).as_posix() for file in files]
+        parts.append(Part.of(files, [None] * len(files), names))
+        splits += catalog.unlabelled.values()
     stores: list[Store] = []
     starts: dict[int, int] = {}
-    for part in parts.values():
+    for part in parts:
         if id(part.images) not in starts:
             starts[id(part.images)] = sum(map(len, stores))
             stores.append(part.images)
-    labels = [label for part in parts.values() for label in part.labels]
-    headings = dict.fromkeys(heading for part in parts.values() for heading in part.columns)
+    labels = [label for part in parts for label in part.labels]
+    headings = dict.fromkeys(heading for part in parts for heading in part.columns)
     return Manifest(
         source=source,
         name=short_name(source),
         classes=tuple(catalog.classes),
         stores=tuple(stores),
-        names=[name for part in parts.values() for name in part.names],
-        places=np.concatenate([starts[id(part.images)] + part.rows for part in parts.values()]),
+        names=[name for part in parts for name in part.names],
+        places=np.concatenate([starts[id(part.images)] + part.rows for part in parts]),
         labels=labels,
-        uncertain=[row for part in parts.values() for row in part.uncertain or [()] * len(part)],
-        splits=[split for split, part in parts.items() for _ in range(len(part))],
+        uncertain=[row for part in parts for row in part.uncertain or [()] * len(part)],
+        splits=splits,
         left_out=[LeftOut.NO_LABEL if label is None else None for label in labels],
-        groups=[group for part in parts.values() for group in _or_blank(part.groups, len(part))],
+        groups=[group for part in parts for group in _or_blank(part.groups, len(part))],
         duplicate_sets=np.full(len(labels), NO_DUPLICATE, np.intp),
         columns={
-            heading: [cell for part in parts.values() for cell in _or_blank(part.columns.get(heading), len(part))]
+            heading: [cell for part in parts for cell in _or_blank(part.columns.get(heading), len(part))]
             for heading in headings
         },
         grouped_by=catalog.grouped_by,

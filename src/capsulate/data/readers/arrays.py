@@ -2,7 +2,6 @@
 
 import re
 import zipfile
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,10 +9,11 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsulate.data.formats.base import UnreadableImageError
-from capsulate.data.manifest import Label, SplitName, classes_of
+from capsulate.data.manifest import SplitName, classes_of
 from capsulate.data.paths import files_in
 from capsulate.data.pixels import channels_last
 from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
+from capsulate.data.readers.marks import MINUS_ONE, NO, UNCERTAIN, YES, Labels, labels_of_marks
 from capsulate.errors import CapsulateError
 from capsulate.memory import require_memory
 from capsulate.options.data import Reading
@@ -44,11 +44,11 @@ def read_arrays(file: Path, reading: Reading) -> Catalog:
             images = channels_last(arrays[pair["images"]])
         except UnreadableImageError as error:
             raise UnreadableImageError(error.reason, f"{pair['images']} in {file}") from error
-        labels = labels_of_array(arrays[pair["labels"]], classes, f"{pair['labels']} in {file}", reading)
+        labels, uncertain = labels_of_array(arrays[pair["labels"]], classes, f"{pair['labels']} in {file}", reading)
         if len(images) != len(labels):
             raise CapsulateError(f"{file} has {len(images)} {split} images but {len(labels)} labels. Give each one.")
         if labels:
-            parts[split] = Part.from_array(split, images, labels)
+            parts[split] = Part.from_array(split, images, labels, uncertain=uncertain)
     if not parts:
         raise CapsulateError(f"The arrays in {file} are empty. {_REMEDY}")
     found = classes_of(parts["train"].labels if "train" in parts else ())
@@ -56,7 +56,7 @@ def read_arrays(file: Path, reading: Reading) -> Catalog:
 
 
 def _meaning(key: str) -> tuple[SplitName, str] | None:
-    """The split and the role of an array named such as `images`, `x_train` or `val_labels`."""
+    """Return the split and the role of an array named such as `images`, `x_train` or `val_labels`."""
     for role, spelling in _ROLES.items():
         for pattern in (rf"(?:{spelling})_?(?P<split>.*)", rf"(?P<split>.*?)_?(?:{spelling})"):
             match = re.fullmatch(pattern, key, re.IGNORECASE)
@@ -70,14 +70,12 @@ def _is_used(key: str) -> bool:
 
 
 def _load(file: Path) -> dict[str, NDArray[Any]]:
-    """Every array by its name, with an empty one for those that play no role."""
+    """Return every array by its name, with an empty one for those that play no role."""
     arrays = {}
     try:
         if file.is_dir():
-            return {
-                each.stem: np.load(each, "r") if _is_used(each.stem) else np.empty(0)
-                for each in files_in(file, (".npy",))
-            }
+            files = files_in(file, (".npy",))
+            return {path.stem: np.load(path, "r") if _is_used(path.stem) else np.empty(0) for path in files}
         with zipfile.ZipFile(file) as archive:
             size = sum(member.file_size for member in archive.infolist())
             require_memory(size, f"The arrays in {file}", "Save each as an .npy file, and give their folder.")
@@ -94,31 +92,40 @@ def _load(file: Path) -> dict[str, NDArray[Any]]:
     return arrays
 
 
-def labels_of_array(values: NDArray[Any], classes: list[str], where: str, reading: Reading) -> Sequence[Label]:
-    """Return the labels that names [N], numbers [N] or rows of 0 and 1 [N, classes] give."""
-    # A tuple is never split again, as the text "red fox" would be into two labels.
-    keeps_names_whole = reading.multi_label and reading.rules.understands_tables
+def labels_of_array(values: NDArray[Any], classes: list[str], where: str, reading: Reading) -> Labels:
+    """Return the labels that names [N], numbers [N] or rows [N, classes] of 1, 0 and -1 for uncertain give.
+
+    NaN is no label, and so is -1 where `classes` names the numbers.
+    """
     if values.ndim == 2 and values.shape[1] == 1:
         values = values[:, 0]
-    numeric = values.dtype.kind in "buif"
-    if numeric and values.ndim == 2 and np.isin(values, (0, 1)).all():
-        names = classes or [str(number) for number in range(values.shape[1])]
-        if len(names) < values.shape[1]:
-            raise CapsulateError(f"{where} has {values.shape[1]} columns, but the file names {len(names)} classes.")
-        rows = [tuple(names[number] for number in np.flatnonzero(row)) for row in values]
-        return [row[0] for row in rows] if (values.sum(1) == 1).all() and not keeps_names_whole else rows
-    whole = numeric and np.isfinite(values).all() and (values % 1 == 0).all()
-    if values.ndim != 1 or not (whole or values.dtype.kind in "SU"):
+    if values.ndim == 1 and values.dtype.kind in "SU":
+        return Labels(list(_texts(values)))
+    is_numeric = values.dtype.kind in "buif"
+    known = values[~np.isnan(values)] if is_numeric else values
+    # A tuple is never split again, as the text "red fox" would be into two labels.
+    keeps_names_whole = reading.multi_label and reading.rules.understands_tables
+    if is_numeric and values.ndim == 2 and np.isin(known, (0, 1, -1)).all():
+        found = _labels_of_rows(values, classes, where)
+        if keeps_names_whole or any(label is not None and len(label) != 1 for label in found.labels):
+            return found
+        return Labels([label and label[0] for label in found.labels])
+    if values.ndim != 1 or not is_numeric or not (np.isfinite(known).all() and (known % 1 == 0).all()):
         raise CapsulateError(f"{where} must give each image one class: a whole number, a name or a one-hot row.")
-    if not numeric:
-        return _texts(values)
-    numbers = [int(value) for value in values.tolist()]
-    if classes and not all(0 <= number < len(classes) for number in numbers):
-        raise CapsulateError(
-            f"{where} must count from 0 to {len(classes) - 1}, since the file names that many classes."
-        )
-    names = [classes[number] if classes else str(number) for number in numbers]
-    return [(name,) for name in names] if keeps_names_whole else names
+    numbers = set(map(int, known.tolist())) - ({-1} if classes else set())
+    if classes and not numbers <= set(range(len(classes))):
+        raise CapsulateError(f"{where} must count from 0 to {len(classes) - 1}, since that many classes are named.")
+    names = {number: classes[number] if classes else str(number) for number in numbers}
+    labels = {number: (name,) if keeps_names_whole and classes else name for number, name in names.items()}
+    return Labels([labels.get(value) for value in values.tolist()])
+
+
+def _labels_of_rows(rows: NDArray[Any], classes: list[str], where: str) -> Labels:
+    names = classes or [str(number) for number in range(rows.shape[1])]
+    if len(names) < rows.shape[1]:
+        raise CapsulateError(f"{where} has {rows.shape[1]} columns, but only {len(names)} classes are named.")
+    marks = np.select([rows == 1, rows == 0, rows < 0], [YES, NO, MINUS_ONE], UNCERTAIN)
+    return labels_of_marks(marks.astype(np.int8), names)
 
 
 def _texts(values: NDArray[Any]) -> list[str]:

@@ -1,135 +1,188 @@
 """Data that a program passes in memory. It is read once, and stays in memory."""
 
+import bisect
 import os
-from collections.abc import Mapping, Sequence, Sized
+from collections import defaultdict
+from collections.abc import Iterator, Mapping, Sequence, Sized
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any, Protocol, TypeAlias
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
-from PIL import Image
+from torch.utils.data import ConcatDataset, IterableDataset, Subset
 
 from capsulate import console
-from capsulate.data.bands import shown_values
 from capsulate.data.manifest import Label, SplitName, Store, classes_of, picked
 from capsulate.data.paths import natural_key
-from capsulate.data.pixels import as_array, channels_last, read_picture
-from capsulate.data.readers.arrays import labels_of_array
-from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
+from capsulate.data.pixels import as_array, channels_last
+from capsulate.data.readers.catalog import Catalog, Part, class_name, joined, refuse_named_columns, split_named
+from capsulate.data.readers.frames import feature_classes, is_frame, read_frame
+from capsulate.data.readers.marks import Labels
+from capsulate.data.readers.memory_values import is_instance, labels_of_values, stacked, take_images
 from capsulate.errors import CapsulateError
 from capsulate.options.data import Reading
 from capsulate.validation import require
 
-Pairs: TypeAlias = Sequence[Any] | torch.utils.data.Dataset[Any]
-InMemory: TypeAlias = Pairs | Mapping[str, Pairs]
+
+class Indexed(Protocol):
+    """A pair of images and labels, a dataset of such pairs, or a table."""
+
+    def __getitem__(self, index: Any, /) -> Any: ...
+
+
+InMemory: TypeAlias = Indexed | Mapping[str, Indexed | None]
+Names: TypeAlias = tuple[str, ...]  # of the classes that a dataset numbers
 
 _KINDS = (
-    "Give (images, labels), a map-style torch Dataset of such pairs, or a mapping from train, val and test to either."
+    "Give (images, labels), a map-style torch Dataset of such pairs, a pandas frame, a Hugging Face dataset, "
+    "or a mapping from train, val and test to any of those."
 )
-_LARGEST_SHORT_SIDE = 1024
+_IMAGE_KEYS, _LABEL_KEYS = ("image", "img", "pixel_values"), ("label", "labels", "target")
 
 
 def read_in_memory(data: InMemory, reading: Reading) -> Catalog:
+    splits = _splits(data)
+    if not all(map(is_frame, splits.values())):
+        refuse_named_columns("this data", reading)
+    # A split whose numbers have no names takes those of training, or else of any split.
+    named = (_class_names(splits[split], 0) for split in sorted(splits, key=lambda split: split != "train"))
+    usual_names = next(filter(None, named), ())
+    if not reading.rules.understands_tables:
+        usual_names = next(filter(None, map(_own_names, splits.values())), ())
+    catalogs = {}
+    for split, own in splits.items():
+        if is_frame(own):
+            catalogs[split] = read_frame(own, split if isinstance(data, Mapping) else None, reading)
+        else:
+            catalogs[split] = _read_pairs(own, split, usual_names, reading)
+    catalog = joined({str(split): catalog for split, catalog in catalogs.items()})
+    require(catalog.parts, f"No row of the table has an image. {_KINDS}")
+    return replace(catalog, parts={split: _named(split, part) for split, part in catalog.parts.items()})
+
+
+def _splits(data: InMemory) -> dict[SplitName, Any]:
     splits: dict[SplitName, Any] = {}
-    for key, pairs in data.items() if isinstance(data, Mapping) else [("train", data)]:
+    by_key: Mapping[str, Any] = data if isinstance(data, Mapping) else {"train": data}
+    for key, own in by_key.items():
         split = split_named(str(key))
         if split is None or split in splits:
             raise CapsulateError(f"{key!r} is no split, or names one again. {_KINDS}")
-        if pairs is not None:
-            splits[split] = pairs
+        if is_instance(own, "pandas", "Series"):  # Its index must hold the paths.
+            own = own.rename("label").to_frame()
+        if own is not None:
+            splits[split] = own
     require(splits, f"There is no data. {_KINDS}")
-    named = (getattr(pairs, "classes", None) for pairs in splits.values())
-    classes = [class_name(str(name)) for name in next((names for names in named if isinstance(names, Sequence)), ())]
-    parts = {}
-    for split, pairs in splits.items():
-        images, labels = _images_and_labels(pairs)
-        parts[split] = _part(split, images, _labels(labels, classes, split, reading))
-    found = classes_of(parts["train"].labels if "train" in parts else ())
-    return Catalog(parts, list(dict.fromkeys(classes + found)))
+    return splits
 
 
-def _images_and_labels(pairs: Any) -> tuple[Store, list[Any]]:
-    is_indexed = isinstance(pairs, Sized) and hasattr(pairs, "__getitem__") and not hasattr(pairs, "shape")
-    require(
-        is_indexed and not isinstance(pairs, torch.utils.data.IterableDataset),
-        f"{type(pairs).__name__} is no data. {_KINDS}",
-    )
-    if isinstance(pairs, tuple | list) and len(pairs) == 2:
-        require(all(isinstance(half, Sized) for half in pairs), f"That pair has no images and labels. {_KINDS}")
-        images, labels = (half.to_numpy() if hasattr(half, "to_numpy") else half for half in pairs)
-        require(len(images) == len(labels), f"There are {len(images)} images but {len(labels)} labels. Give each one.")
-        require(len(images), "A split has no images. Leave it out.")
-        if isinstance(images, np.ndarray | torch.Tensor) and images.ndim > 1:
-            return channels_last(as_array(images), isinstance(images, torch.Tensor)), list(map(_plain, labels))
-        return _store([_image(image) for image in images]), list(map(_plain, labels))
-    require(len(pairs), "A split has no images. Leave it out.")
-    images, labels = [], []
-    with console.progress("Taking the images", len(pairs)) as advance:
-        for index in range(len(pairs)):
-            item = pairs[index]
-            if isinstance(item, Mapping):  # as from the datasets library
-                item = [item[key] for key in ("image", "img", "label", "labels") if key in item]
-            require(isinstance(item, Sequence) and len(item) > 1, f"Item {index} is no (image, label). {_KINDS}")
-            images.append(_image(item[0]))
-            labels.append(_plain(item[1]))
-            advance(1)
-    return _store(images), labels
-
-
-def _plain(label: Any) -> Any:
-    return label.tolist() if hasattr(label, "tolist") else label
-
-
-def _image(image: Any) -> Path | NDArray[Any]:
-    """Return a path, or a copy of the pixels as [H, W, C]."""
-    if isinstance(image, str | os.PathLike):
-        return Path(image).absolute()
-    if isinstance(image, Image.Image):
-        with read_picture(image, "auto", 3) as picture:
-            return shown_values(picture, 3)
-    return np.array(channels_last(as_array(image)[None], isinstance(image, torch.Tensor))[0])
-
-
-def _store(images: list[Path | NDArray[Any]]) -> Store:
-    """Return one array, if the images are arrays of one shape and type."""
-    arrays = [image for image in images if isinstance(image, np.ndarray)]
-    if len(arrays) == len(images) and len({(array.shape, array.dtype) for array in arrays}) == 1:
-        return np.stack(arrays)
-    return [image if isinstance(image, Path) else _reduced(image) for image in images]
-
-
-def _reduced(image: NDArray[Any]) -> NDArray[Any]:
-    """Shrink a very large picture, which no network reads at its own size."""
-    factor = min(image.shape[:2]) // _LARGEST_SHORT_SIDE
-    if factor < 2 or image.dtype != np.uint8 or image.shape[2] not in (1, 3):
-        return image
-    picture = Image.fromarray(image[..., 0] if image.shape[2] == 1 else image)
-    return np.atleast_3d(np.asarray(picture.reduce(factor)))
-
-
-def _part(split: SplitName, images: Store, labels: Sequence[Label]) -> Part:
-    """Name the images. Files are put in the order of their paths, as those of a table are."""
+def _named(split: SplitName, part: Part) -> Part:
+    """Return the part with its images in one array, if they make one, and with a name for each that is no file."""
+    images = stacked(part.images)
     if isinstance(images, np.ndarray):
-        return Part.from_array(split, images, labels)
+        return replace(part, images=images, names=[f"{split}/{row}" for row in range(len(part))])
     names = [image.as_posix() if isinstance(image, Path) else f"{split}/{row}" for row, image in enumerate(images)]
+    # Files are put in the order of their paths, as those of a table are.
     order = np.array(sorted(range(len(names)), key=lambda row: natural_key(names[row])))
-    return Part.of(picked(images, order), picked(labels, order), picked(names, order))
+    ordered = replace(part, names=names).take(order)
+    return replace(ordered, images=picked(images, order), rows=np.arange(len(order)))
 
 
-def _labels(labels: list[Any], classes: list[str], split: SplitName, reading: Reading) -> Sequence[Label]:
-    if _are_lists_of_names(labels):
-        return [tuple(class_name(str(name)) for name in label) for label in labels]
-    array = np.array(labels)
-    require(array.dtype != object, f"A {split} label is missing, or is no number or name.")
-    return labels_of_array(array, classes, f"The {split} labels", reading)
+def _own_names(dataset: Any) -> Names:
+    names = getattr(dataset, "classes", None)
+    is_list = isinstance(names, Sequence | np.ndarray) and not isinstance(names, str)
+    return tuple(class_name(str(name)) for name in names) if names is not None and is_list else ()
 
 
-def _are_lists_of_names(labels: list[Any]) -> bool:
-    """Return whether several labels are given as lists or sets, and not as rows of 0 and 1 or a column of numbers."""
-    if not all(isinstance(label, list | tuple | set) for label in labels):
-        return False
-    is_even = len(set(map(len, labels))) == 1 and not isinstance(labels[0], set)
-    if not is_even or any(isinstance(value, str) for label in labels for value in label):
-        return True
-    return len(labels[0]) > 1 and not all(value in (0, 1) for label in labels for value in label)
+def _class_names(dataset: Any, index: int) -> Names:
+    """Return the names of the classes that number an item's label, also through a `Subset` or a `ConcatDataset`."""
+    if is_instance(dataset, "datasets", "Dataset"):
+        return next(
+            (tuple(feature_classes(dataset.features[key])) for key in _LABEL_KEYS if key in dataset.features), ()
+        )
+    if names := _own_names(dataset):
+        return names
+    if isinstance(dataset, Subset) and len(dataset):
+        return _class_names(dataset.dataset, int(dataset.indices[index]))
+    if isinstance(dataset, ConcatDataset) and len(dataset):
+        position = bisect.bisect_right(dataset.cumulative_sizes, index)
+        start = dataset.cumulative_sizes[position - 1] if position else 0
+        return _class_names(dataset.datasets[position], index - start)
+    return ()
+
+
+def _read_pairs(pairs: Any, split: SplitName, usual_names: Names, reading: Reading) -> Catalog:
+    is_indexed = isinstance(pairs, Sized) and hasattr(pairs, "__getitem__") and not hasattr(pairs, "shape")
+    require(is_indexed and not isinstance(pairs, IterableDataset | str), f"{type(pairs).__name__} is no data. {_KINDS}")
+    if isinstance(pairs, tuple | list) and len(pairs) == 2:
+        images, values, names = _halves(*pairs)
+        rows_by_names = {names or usual_names: list(range(len(values)))}
+    else:
+        require(len(pairs), "A split has no images. Leave it out.")
+        values = []
+        images = take_images(_items(pairs, values), len(pairs))
+        rows_by_names = _rows_by_names(pairs, usual_names)
+    if not reading.rules.understands_tables:  # One list of names stood for every split.
+        rows_by_names = {usual_names: list(range(len(values)))}
+
+    labels: list[Label | None] = [None] * len(values)
+    uncertain: list[tuple[str, ...]] = [()] * len(values)
+    for names, rows in rows_by_names.items():
+        found: Labels = labels_of_values([values[row] for row in rows], names, f"The {split} labels", reading)
+        for place, row in enumerate(rows):
+            labels[row] = found.labels[place]
+            uncertain[row] = found.uncertain[place] if found.uncertain else ()
+    classes = [name for names in rows_by_names for name in names] + classes_of(labels)
+    if len(rows_by_names) > 1:
+        classes.sort(key=natural_key)
+    part = Part.from_array(split, images, labels, uncertain=uncertain)
+    return Catalog({split: part}, list(dict.fromkeys(classes)))
+
+
+def _rows_by_names(dataset: Any, usual_names: Names) -> dict[Names, list[int]]:
+    """Return the items that each list of names numbers. The parts of a `ConcatDataset` may each have their own."""
+    inner = dataset
+    while isinstance(inner, Subset):
+        inner = inner.dataset
+    if not isinstance(inner, ConcatDataset):
+        return {_class_names(dataset, 0) or usual_names: list(range(len(dataset)))}
+    rows = defaultdict(list)
+    for index in range(len(dataset)):
+        rows[_class_names(dataset, index) or usual_names].append(index)
+    return rows
+
+
+def _halves(images: Any, labels: Any) -> tuple[Store, list[Any], Names]:
+    """Return the images of a pair, its labels, and the headings of a frame that has a column for each class."""
+    are_sized = all(isinstance(half, Sized) and not isinstance(half, str | os.PathLike) for half in (images, labels))
+    require(are_sized, f"That pair has no images and labels. {_KINDS}")
+    require(len(images) == len(labels), f"There are {len(images)} images but {len(labels)} labels. Give each one.")
+    require(len(images), "A split has no images. Leave it out.")
+    names: Names = ()
+    if is_instance(labels, "pandas", "DataFrame"):
+        if labels.shape[1] == 1:
+            labels = labels.iloc[:, 0]
+        else:
+            names = tuple(class_name(str(heading)) for heading in labels.columns)
+            labels = labels.fillna(0).to_numpy().tolist()  # An empty cell says no, as in a file.
+    if is_instance(images, "pandas", "DataFrame"):
+        images = images.iloc[:, 0] if images.shape[1] == 1 else images.to_numpy()
+    values = labels.tolist() if hasattr(labels, "tolist") else list(labels)
+    if isinstance(images, np.ndarray | torch.Tensor) and images.ndim > 1:
+        return channels_last(as_array(images), isinstance(images, torch.Tensor)), values, names
+    return take_images(images, len(images)), values, names
+
+
+def _items(dataset: Any, labels: list[Any]) -> Iterator[Any]:
+    """Yield the image of each item, and add its label to `labels`, so that no item is made twice."""
+    with console.progress("Taking the images", len(dataset)) as advance:
+        for index in range(len(dataset)):
+            item = dataset[index]
+            if isinstance(item, Mapping):
+                keys = (next((key for key in keys if key in item), None) for keys in (_IMAGE_KEYS, _LABEL_KEYS))
+                item = [item[key] for key in keys if key]
+            is_pair = isinstance(item, Sequence) and not isinstance(item, str) and len(item) > 1
+            require(is_pair, f"Item {index} is no (image, label). {_KINDS}")
+            labels.append(item[1])
+            yield item[0]
+            advance(1)

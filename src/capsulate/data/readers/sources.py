@@ -9,26 +9,24 @@ from pathlib import Path
 from capsulate.data.notices import Notice, warning
 from capsulate.data.paths import files_in, images_under
 from capsulate.data.readers.arrays import read_arrays
-from capsulate.data.readers.catalog import Catalog
-from capsulate.data.readers.delimited import TABLE_SUFFIXES
+from capsulate.data.readers.catalog import Catalog, refuse_named_columns
 from capsulate.data.readers.folders import read_folder
 from capsulate.data.readers.given_copy import INDEX_FILE, link_copy, read_copy, write_copy
 from capsulate.data.readers.in_memory import InMemory, read_in_memory
 from capsulate.data.readers.named import NAMED, read_named, true_name
 from capsulate.data.readers.published import with_conventions
-from capsulate.data.readers.table import read_table
+from capsulate.data.readers.table_file import read_table, table_suffixes
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike
-from capsulate.options.data import GIVEN, Reading, UnfitOptionError
+from capsulate.options.data import GIVEN, Reading
 
 _ARCHIVES = ".zip", ".tar", ".tgz", ".gz", ".bz2", ".xz", ".zst", ".7z", ".rar"
-_KINDS = f"Give a folder with a folder per class, a .csv or .npz file, or one of {', '.join(NAMED)}."
+_KINDS = f"Give a folder with a folder per class, a .csv, .xlsx or .npz file, or one of {', '.join(NAMED)}."
 
 
 def read_source(data: PathLike | InMemory, reading: Reading) -> tuple[str, Catalog]:
     """Return the `source` of a manifest, and what it holds."""
     if not isinstance(data, str | os.PathLike):
-        _refuse_named_columns("this data", reading)
         catalog = read_in_memory(data, reading)
         return GIVEN, replace(catalog, save_copy=partial(write_copy, catalog))
     location, notices = locate(data)
@@ -39,8 +37,8 @@ def read_source(data: PathLike | InMemory, reading: Reading) -> tuple[str, Catal
         raise CapsulateError(f"Cannot read {name}: {error.strerror}. Make it readable.") from error
     if Path(location).name == GIVEN:
         return GIVEN, replace(catalog, tables=[], save_copy=partial(link_copy, Path(location)))
-    if not catalog.tables:
-        _refuse_named_columns(location, reading)
+    if not catalog.has_table:
+        refuse_named_columns(location, reading)
     return location, replace(catalog, notices=notices + catalog.notices)
 
 
@@ -72,16 +70,10 @@ def short_name(location: str) -> str:
     return re.sub(r"[^\w-]+", "-", path.stem if path.is_file() else path.name)[:40].strip("-") or "data"
 
 
-def _refuse_named_columns(what: str, reading: Reading) -> None:
-    for option in reading.named_columns:
-        flag = f"--{option.replace('_', '-')}"
-        raise UnfitOptionError(f"{flag} names a column, and {what} has no table. Leave it out.", option)
-
-
 def _read_path(path: Path, reading: Reading) -> Catalog:
     if path.is_dir():
         return _read_folder(path, reading)
-    if path.suffix.lower() in TABLE_SUFFIXES:
+    if path.suffix.lower() in table_suffixes(reading):
         return read_table(path, reading)
     if path.suffix.lower() == ".npz":
         return read_arrays(path, reading)

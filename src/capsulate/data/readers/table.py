@@ -1,204 +1,284 @@
-"""Reading a table of images and labels. Every kind becomes the same thing: its images, and its other columns."""
+"""From the rows of a table, in a file or in memory, to labelled images in their splits and groups."""
 
 import os
 import re
-from dataclasses import dataclass, replace
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
-from capsulate.data.manifest import Label, SplitName, classes_in, classes_of
-from capsulate.data.notices import Skipped, note
-from capsulate.data.paths import is_image_name, natural_key
-from capsulate.data.readers import table_pixels
-from capsulate.data.readers.catalog import Catalog, Part, class_name, split_named
-from capsulate.data.readers.columns import LABEL_NAMES, PATH_NAMES, Cells, Columns, key_of
-from capsulate.data.readers.delimited import NoLabelsError, Sheet, open_sheet
+from capsulate.data.manifest import Label, SplitName, Store, classes_in, classes_of, picked
+from capsulate.data.notices import Notice, Skipped, note
+from capsulate.data.paths import natural_key
+from capsulate.data.readers.catalog import Catalog, Part, at_most_a_few, class_name, split_named
+from capsulate.data.readers.columns import Cells, Columns
+from capsulate.data.readers.labels import choices_in
 from capsulate.data.readers.lookup import Lookup
+from capsulate.data.readers.marks import BLANK, UNCERTAIN, YES, Labels, cell_value, labels_of_marks, mark_of
+from capsulate.data.readers.sheet import NoLabelsError
 from capsulate.errors import CapsulateError
-from capsulate.options.data import Reading
 
-_MISSING = re.compile(r"|(?i:#?n/a)|NaN|NULL|#[A-Z/0]+[!?]")
-_COMPUTED_NUMBER = re.compile(r"-?[0-9]{1,15}(\.0+|(\.[0-9]+)?[eE]\+[0-9]{2})")
-_MARKS = {"0": False, "1": True, "": False, "-1": False, "false": False, "true": True, "no": False, "yes": True}
+Rows = dict[SplitName, list[int]]
 
 
 @dataclass(frozen=True)
-class _Table:
-    lines: list[int]
+class Table:
+    """The lists have an entry for each row. A table has either its `images`, or a `lookup` for its `names`."""
+
+    columns: Columns
+    places: list[str]
+    """What a message calls the row, such as "line 4"."""
     names: list[str]
     cells: Cells
-    pixels: NDArray[Any] | None = None  # [N, H, W, C], in place of files
+    """The columns that hold no images."""
+    images: Store | None = None
+    lookup: Lookup | None = None
+    typed_labels: Mapping[int, Callable[[], Labels]] = field(default_factory=dict)
+    """For a column in memory that holds lists or numbered classes, what it gives as labels."""
+    split: SplitName | None = None
+    """The split that a sheet's name gives."""
+    hint: SplitName | None = None
+    """The split that the file's name mentions, in whose folder its images are likeliest."""
+    file: Path | None = None
+
+    def values(self, column: int) -> list[str]:
+        cells = self.cells.get(column, self.names)
+        meanings = {cell: cell_value(cell) for cell in set(cells)}
+        return [meanings[cell] for cell in cells]
+
+    def by_heading(self) -> dict[str, list[str]]:
+        """Return every column that has a heading. A heading that comes again gets its column's number."""
+        named: dict[str, list[str]] = {}
+        for column in self.cells:
+            if heading := self.columns.headings[column]:
+                named[f"{heading} ({column + 1})" if heading in named else heading] = self.values(column)
+        return named
+
+    def where(self, row: int) -> str:
+        return f"{self.columns.title}, {self.places[row]}"
 
 
-def split_in_name(file: Path) -> SplitName | None:
-    """As in train.csv, sign_mnist_test.csv or trainLabels.csv."""
-    splits = set(map(split_named, re.split(r"[\W_\d]+|(?<=[a-z])(?=[A-Z])", file.stem))) - {None}
-    return splits.pop() if len(splits) == 1 else None
+def catalog_of(table: Table, usual_split: SplitName, reads_splits: bool = True) -> Catalog:
+    """Read a table's rows. They are of `usual_split`, unless it has a column of splits and `reads_splits`."""
+    columns, reading = table.columns, table.columns.reading
+    split_column, group_column = columns.of_splits(table.cells), columns.of_groups()
+    spare = [column for column in table.cells if column not in (split_column, group_column)]
+    typed = [column for column in spare if column in table.typed_labels]
+    label_columns = columns.of_labels({column: table.cells[column] for column in typed or spare})
+    labels, uncertain = _labels(table, label_columns)
+    groups = None if group_column is None else [cell.casefold() for cell in table.values(group_column)]
+    whole = Part.of([], labels, list(table.names), groups=groups, columns=table.by_heading(), uncertain=uncertain)
 
+    split_column = split_column if reads_splits else None
+    labelled, unlabelled, skipped = _sort_rows(table, whole, split_column, usual_split)
+    if not labelled and reads_splits:
+        raise NoLabelsError(f"{columns.title} has no row with both a path and a label. Add a row for each image.")
+    if not reading.rules.understands_tables:
+        unlabelled = {}
+    notices = []
+    if columns.inferred:
+        short_title = table.file.name if table.file else columns.title
+        notices.append(note(f"{short_title}: taking the {'; the '.join(columns.inferred)}."))
+    if table.images is None:
+        files = _find_files(table, labelled, unlabelled, None if split_column is not None else table.hint)
+        notices += _find_by_ending(table, whole.names, files, labelled)
+        unlabelled = _with_own_files(unlabelled, labelled, files)
+        images: Store = [files.get(row, Path()) for row in range(len(whole))]
+    else:
+        images = table.images
+    _require_files(table, images, labelled)
 
-def read_table(file: Path, reading: Reading, usual_split: SplitName = "train") -> Catalog:
-    """Without a column of splits, all images are of `usual_split`."""
-    lookup = Lookup(file)
-    sheet = open_sheet(file, lambda cells: _is_header(cells, reading), lambda cells: _image_cell(cells, lookup))
-    columns = Columns(file, sheet.headings, reading)
-    table = _read(sheet, columns, lookup)
-    split_column, group_column = columns.of_splits(table.cells), columns.named(key_of(reading.group or ""))
-    spare = {column: cells for column, cells in table.cells.items() if column not in (split_column, group_column)}
-    labels = _labels(table, columns, columns.of_labels(spare))
-    groups = None if group_column is None else [_cell(table, group_column, i).casefold() for i in range(len(labels))]
-    notices = [note(f"{file.name}: taking the {'; the '.join(columns.inferred)}.")] if columns.inferred else []
-
-    chosen: dict[SplitName, dict[str, int]] = {}
-    skipped = []
-    for index, (line, name, label) in enumerate(zip(table.lines, table.names, labels, strict=True)):
-        where = f"{file}, line {line}"
-        if not name or not (label or reading.multi_label):
-            skipped.append(Skipped(name or where, f"line {line} gives no {'label' if name else 'path'}"))
-            continue
-        split = usual_split if split_column is None else _split(table, columns, split_column, index)
-        if groups and not groups[index]:
-            raise CapsulateError(f"{where} has nothing in the column {reading.group}. Give every image its group.")
-        first = chosen.setdefault(split, {}).setdefault(name, index)
-        if reading.multi_label and isinstance(label, str) and first != index:  # a row for each label
-            labels[first] = (*classes_in(labels[first]), label)
-        elif labels[first] != label or (groups and groups[first] != groups[index]):
-            raise _listed_again(where, name)
-    if not chosen:
-        raise NoLabelsError(f"{file} has no row with both a path and a label. Add a row for each image.")
-
-    parts: dict[SplitName, Part] = {}
-    seen: set[Path] = set()
-    more = {sheet.headings[key]: cells for key, cells in table.cells.items() if sheet.headings[key]}
-    whole = Part.of([], labels, table.names, groups=groups, columns=more)
-    for split, by_name in sorted(chosen.items()):
-        names = sorted(by_name, key=natural_key)
-        rows = [by_name[name] for name in names]
-        images: list[Path] | NDArray[Any]
-        if table.pixels is None:
-            hint = split if split_column is not None else split_in_name(file) or split
-            images = lookup.files(names, hint, reading.as_is)
-            if again := next((name for name, image in zip(names, images, strict=True) if image in seen), None):
-                raise _listed_again(f"{file}, line {table.lines[by_name[again]]}", again)
-            seen.update(images)
-        else:
-            images = table.pixels[rows]
-        parts[split] = replace(whole.take(rows), images=images, rows=np.arange(len(rows)))
-    if seen and not any(map(os.path.isfile, seen)):
-        raise CapsulateError(
-            f"The images that {file} lists, such as {names[0]}, do not exist. Give whole paths from {file.parent}."
-        )
-    classes = classes_of(parts["train"].labels if "train" in parts else ())
+    parts = {}
+    for split in sorted(labelled.keys() | unlabelled.keys()):
+        listed = labelled.get(split, []) + unlabelled.get(split, [])
+        rows = np.array(sorted(listed, key=lambda row: natural_key(whole.names[row])), np.intp)
+        own = images[rows] if isinstance(images, np.ndarray) else picked(images, rows)
+        parts[split] = replace(whole.take(rows), images=own, rows=np.arange(len(rows)))
     return Catalog(
-        parts, classes, skipped, notices, grouped_by=None if groups is None else reading.group, tables=[file]
+        parts,
+        classes_of(parts["train"].labels if "train" in parts else ()),
+        at_most_a_few(skipped),
+        notices,
+        grouped_by=None if groups is None else reading.group,
+        tables=[table.file] if table.file else [],
+        has_table=True,
+        names_its_labels=columns.names_labels(label_columns[0]) if len(label_columns) == 1 else reading.multi_label,
+        reported=True,
     )
 
 
-def _listed_again(where: str, name: str) -> CapsulateError:
-    return CapsulateError(
-        f"{where} lists {name} again, with another label, split or group. Keep one row or, where an image has "
-        "several labels, give --multi-label."
-    )
+def files_of_rows(table: Table) -> dict[int, Path]:
+    """Return the file of each row that names one, whatever else the table holds."""
+    rows: Rows = {"train": [row for row, name in enumerate(table.names) if name]}
+    files = _find_files(table, rows, {}, table.hint)
+    _find_by_ending(table, list(table.names), files, rows)
+    return files
 
 
-def _is_header(cells: list[str], reading: Reading) -> bool:
-    keys = set(map(key_of, cells))
-    paths, labels = (key_of(each or "") or None for each in (reading.path_column, reading.label_column))
-    return not keys.isdisjoint([paths, *PATH_NAMES]) and not keys.isdisjoint([labels, *LABEL_NAMES])
+def _labels(table: Table, columns: list[int]) -> Labels:
+    """Return the labels that one column or several give. With one label each, a blank row has None."""
+    reading = table.columns.reading
+    is_present_format = reading.rules.understands_tables
+    if len(columns) == 1:
+        if columns[0] in table.typed_labels:
+            return table.typed_labels[columns[0]]()
+        cells = table.values(columns[0])
+        labels: list[Label] = list(map(choices_in, cells)) if is_present_format else list(cells)
+        return Labels([label if label or reading.multi_label else None for label in labels])
+    marks = np.array([_marks(table, column) for column in columns], np.int8).T
+    if not is_present_format:  # Every mark but yes meant no.
+        marks = (marks == YES).astype(np.int8)
+    found = labels_of_marks(marks, [class_name(table.columns.headings[column]) for column in columns])
+    if reading.multi_label:
+        return found
+    # A row of zeros is kept among rows of several labels, so that the message about those counts it.
+    has_several = bool(((marks == YES).sum(1) > 1).any())
+    is_blank = (marks == BLANK).all(1) if has_several else (marks != YES).all(1)
+    return Labels([None if blank else label for label, blank in zip(found.labels, is_blank, strict=True)])
 
 
-def _image_cell(cells: list[str], lookup: Lookup) -> int | None:
-    if (column := table_pixels.pixel_cell(cells)) is not None or table_pixels.pixel_columns(cells):
-        return column
-    tests = is_image_name, lambda cell: lookup.finds(_path(cell))
-    return next((place for test in tests for place, cell in enumerate(cells) if cell and test(cell)), None)
-
-
-def _read(sheet: Sheet, columns: Columns, lookup: Lookup) -> _Table:
-    def mostly(test: Any, column: int) -> bool:
-        cells = [cell for row in sheet.head if (cell := row.cell(column))]
-        return 2 * sum(map(test, cells)) > len(cells)
-
-    def names_files(column: int) -> bool:
-        """Numbers that repeat are labels, even where files have such names. So is a column that only counts."""
-        cells = [row.cell(column) for row in sheet.head]
-        is_new = 2 * len(set(cells)) > len(cells) and bool(columns.keys[column])
-        return is_new and (mostly(is_image_name, column) if has_names else any(map(lookup.finds, map(_path, cells))))
-
-    width, asked = len(sheet.headings), columns.asked("path_column")
-    has_names = any(mostly(is_image_name, column) for column in range(width))
-    pictures = [column for column in asked or range(width) if mostly(table_pixels.is_picture, column)][:1]
-    pictures = pictures or ([] if asked or has_names else table_pixels.pixel_columns(sheet.headings))
-    [first, *_] = pictures or asked or [columns.of_files(names_files)]
-    cells: Cells = {column: [] for column in sorted(set(range(width)) - {first, *pictures})}
-    lines, images = [], list[Any]()
-    for row in sheet.rows():
-        if len(row.cells) > width:
+def _marks(table: Table, column: int) -> list[int | None]:
+    cells = table.cells.get(column, table.names)
+    marks = {cell: mark_of(cell) for cell in dict.fromkeys(cells)}
+    for cell, mark in marks.items():
+        if mark is None:
             raise CapsulateError(
-                f"{sheet.file}, line {row.line} has more cells than the header. "
-                "Put quotes around a cell with a separator."
+                f"{table.where(cells.index(cell))} has {cell!r} in the column {table.columns.headings[column]}. "
+                "Write 0 or 1, or -1 for uncertain; or choose the columns with --label-column."
             )
-        lines.append(row.line)
-        images.append(table_pixels.read_pixels(sheet.file, row, pictures) if pictures else _path(row.cell(first)))
-        for column, each in cells.items():
-            each.append(_value(row.cell(column)))
-    if not pictures or not lines:
-        return _Table(lines, images, cells)
-    if len(pictures) > 1 and table_pixels.has_spare_column(len(pictures)):
-        end = _end_with_labels(images, columns, pictures)
-        cells[pictures[end]] = [f"{each[end]:g}" for each in images]
-        images = [np.delete(each, end) for each in images]
-    pixels = table_pixels.as_images(sheet.file, images, lines, sheet.headings[pictures[-1]])
-    columns.inferred.append(f"images, of {'×'.join(map(str, pixels.shape[1:]))}, from the table itself")
-    return _Table(lines, [f"line {line}" for line in lines], cells, pixels)
+    return [marks[cell] for cell in cells]
 
 
-def _end_with_labels(rows: list[NDArray[Any]], columns: Columns, pictures: list[int]) -> int:
-    """0 or −1. A corner pixel never changes, or else has more values than there are classes."""
-    if asked := columns.asked("label_column"):
-        return -(asked[0] == pictures[-1])
-    return min((0, -1), key=lambda end: count if (count := len({row[end] for row in rows})) > 1 else np.inf)
+def _sort_rows(
+    table: Table, whole: Part, split_column: int | None, usual_split: SplitName
+) -> tuple[Rows, Rows, list[Skipped]]:
+    """Return the first row of each labelled and each unlabelled image, by split, and the rows that are not used.
+
+    Where an image has a row for each of its labels, `whole.labels` gathers them in the first.
+    """
+    labels, groups, reading = whole.labels, whole.groups, table.columns.reading
+    splits: list[SplitName | None] = (
+        [usual_split] * len(whole) if split_column is None else _splits(table, split_column)
+    )
+    labelled: dict[SplitName, dict[str, int]] = defaultdict(dict)
+    unlabelled: dict[SplitName, dict[str, int]] = defaultdict(dict)
+    skipped = []
+    for row, (name, label, split) in enumerate(zip(table.names, labels, splits, strict=True)):
+        if not name or label is None:
+            reason = f"{table.places[row]} gives no {'label' if name else 'path'}"
+            skipped.append(Skipped(name or table.where(row), reason))
+            if name:
+                unlabelled[split or usual_split].setdefault(name, row)
+            continue
+        if split is None:
+            assert split_column is not None
+            cell = table.values(split_column)[row]
+            raise CapsulateError(f"{table.where(row)} has the split {cell!r}. Write train, val or test.")
+        if groups and not groups[row]:
+            raise CapsulateError(
+                f"{table.where(row)} has nothing in the column {reading.group}. Give every image its group."
+            )
+        first = labelled[split].setdefault(name, row)
+        if reading.multi_label and isinstance(label, str) and first != row:
+            labels[first] = (*classes_in(labels[first]), label)
+        elif labels[first] != label or (groups and groups[first] != groups[row]):
+            raise _listed_again(table, row)
+    named = {name for rows in labelled.values() for name in rows}
+    spare = {split: [row for name, row in rows.items() if name not in named] for split, rows in unlabelled.items()}
+    return (
+        {split: list(rows.values()) for split, rows in sorted(labelled.items())},
+        {split: rows for split, rows in spare.items() if rows},
+        skipped,
+    )
 
 
-def _labels(table: _Table, columns: Columns, chosen: list[int]) -> list[Label]:
-    if len(chosen) == 1:
-        return [_cell(table, chosen[0], index) for index in range(len(table.lines))]
-    names = [class_name(columns.headings[column]) for column in chosen]
-    marks = [[_mark(table, columns, column, index) for column in chosen] for index in range(len(table.lines))]
-    return [tuple(name for name, is_on in zip(names, row, strict=True) if is_on) for row in marks]
+def _splits(table: Table, column: int) -> list[SplitName | None]:
+    """Return each row's split. The column names splits or, like `is_valid`, marks one."""
+    marked = split_named(re.sub("^is", "", table.columns.keys[column]))
+
+    def meaning(cell: str) -> SplitName | None:
+        mark = mark_of(cell)
+        if marked is None or mark in (None, UNCERTAIN):
+            return split_named(cell)
+        if mark == YES:
+            return marked
+        return "test" if marked == "train" else "train"
+
+    cells = table.values(column)
+    meanings = {cell: meaning(cell) for cell in set(cells)}
+    return [meanings[cell] for cell in cells]
 
 
-def _mark(table: _Table, columns: Columns, column: int, index: int) -> bool:
-    if (mark := _MARKS.get(_cell(table, column, index).lower())) is None:
+def _find_files(table: Table, labelled: Rows, unlabelled: Rows, hint: SplitName | None) -> dict[int, Path]:
+    """Return each row's file. One that is found nowhere gets the path at which it should be."""
+    lookup = table.lookup
+    assert lookup is not None
+    files: dict[int, Path] = {}
+
+    def find(split: SplitName, rows: list[int]) -> None:
+        rows = sorted(rows, key=lambda row: natural_key(table.names[row]))
+        found = lookup.files([table.names[row] for row in rows], table.split or hint or split)
+        files.update(zip(rows, found, strict=True))
+
+    for split, rows in labelled.items():
+        find(split, rows)
+    for split, rows in unlabelled.items():
+        with suppress(CapsulateError):  # A doubt about an image that is not used stops nothing.
+            find(split, rows)
+    return files
+
+
+def _find_by_ending(table: Table, names: list[str], files: dict[int, Path], labelled: Rows) -> list[Notice]:
+    """Look again for the files that are not where the table says, and change `files` and `names` for those found."""
+    assert table.lookup is not None
+    lost = {row: names[row] for row, file in files.items() if file in table.lookup.missing}
+    if not lost:
+        return []
+    splits = {row: table.split or table.hint or split for split, rows in labelled.items() for row in rows}
+    found = table.lookup.by_ending(lost, splits, taken=set(files.values()))
+    if not found:
+        return []
+    for row, file in found.items():
+        files[row] = file
+        names[row] = Path(os.path.relpath(file, table.lookup.folder)).as_posix()
+    row = min(found)
+    return [note(f"Finding {len(found):,} of the files by the ends of their paths: {lost[row]} is {names[row]}.")]
+
+
+def _with_own_files(unlabelled: Rows, labelled: Rows, files: dict[int, Path]) -> Rows:
+    """Return the unlabelled rows whose file exists and is not that of a labelled row."""
+    taken = {files[row] for rows in labelled.values() for row in rows} if unlabelled else set()
+    kept = {
+        split: [row for row in rows if row in files and files[row] not in taken and os.path.isfile(files[row])]  # noqa: PTH113
+        for split, rows in unlabelled.items()
+    }
+    return {split: rows for split, rows in kept.items() if rows}
+
+
+def _require_files(table: Table, images: Store, labelled: Rows) -> None:
+    """Refuse a table that has one file in two splits, or none of whose files exists."""
+    if isinstance(images, np.ndarray):
+        return
+    rows: dict[Path, tuple[SplitName, int]] = {}
+    for split, own in labelled.items():
+        for row in own:
+            image = images[row]
+            if isinstance(image, Path) and rows.setdefault(image, (split, row))[0] != split:
+                raise _listed_again(table, row)
+    if rows and not any(map(os.path.isfile, rows)):
+        _, row = next(iter(rows.values()))
+        folder = table.file.parent if table.file else Path.cwd()
         raise CapsulateError(
-            f"{columns.file}, line {table.lines[index]} has {_cell(table, column, index)!r} in the column "
-            f"{columns.headings[column]}. Write 0 or 1."
+            f"The images that {table.columns.title} lists, such as {table.names[row]}, do not exist. "
+            f"Give whole paths from {folder}."
         )
-    return mark
 
 
-def _split(table: _Table, columns: Columns, column: int, index: int) -> SplitName:
-    """The column names splits or, like `is_valid`, marks one."""
-    text, marked = _cell(table, column, index), split_named(re.sub("^is", "", columns.keys[column]))
-    if marked and text.lower() in _MARKS:
-        return marked if _MARKS[text.lower()] else "test" if marked == "train" else "train"
-    if split := split_named(text):
-        return split
-    raise CapsulateError(f"{columns.file}, line {table.lines[index]} has the split {text!r}. Write train, val or test.")
-
-
-def _cell(table: _Table, column: int, index: int) -> str:
-    return table.cells.get(column, table.names)[index]
-
-
-def _path(cell: str) -> str:
-    return cell.replace("\\", "/").removeprefix("./")
-
-
-def _value(text: str) -> str:
-    """Empty where a program marked it as missing, and 5 where one wrote 5.0."""
-    if _COMPUTED_NUMBER.fullmatch(text) and float(text).is_integer():
-        return f"{float(text):.0f}"
-    return "" if _MISSING.fullmatch(text) else class_name(text)
+def _listed_again(table: Table, row: int) -> CapsulateError:
+    return CapsulateError(
+        f"{table.where(row)} lists {table.names[row]} again, with another label, split or group. Keep one row or, "
+        "where an image has several labels, give --multi-label."
+    )
