@@ -175,6 +175,7 @@ def test_a_dataset_that_would_fill_the_memory_is_refused_early(monkeypatch):
         (lambda frame: frame.assign(path="lost/" + frame.path), "do not exist"),
         (lambda frame: frame.assign(label=None), "no row with both"),
         (lambda frame: frame[["label", "patient"]], "Its columns are label, patient"),
+        (lambda frame: ([np.zeros((8, 8)), b"broken"], [0, 1]), "Cannot read image 1 of the data"),
         (lambda frame: frame.label, "--path-column"),
         (lambda frame: (frame.path, [None] * 12), "No training image has a label"),
         (lambda frame: (frame.path, [0.5] * 12), "whole number"),

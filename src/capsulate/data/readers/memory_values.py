@@ -13,8 +13,10 @@ import torch
 from numpy.typing import NDArray
 from PIL import Image
 
+from capsulate.data.bands import as_image, shown_values
+from capsulate.data.formats.base import UnreadableImageError
 from capsulate.data.manifest import Label, Store
-from capsulate.data.pixels import as_array, channels_last, opened
+from capsulate.data.pixels import as_array, channels_last, read_picture
 from capsulate.data.readers.arrays import labels_of_array
 from capsulate.data.readers.catalog import class_name
 from capsulate.data.readers.marks import Labels
@@ -51,7 +53,10 @@ def take_images(images: Iterable[Any], count: int) -> list[Item]:
     items: list[Item] = []
     size, available = 0, machine_memory()
     for image in images:
-        items.append(_item(image))
+        try:
+            items.append(_item(image))
+        except UnreadableImageError as error:
+            raise UnreadableImageError(error.reason, f"image {len(items)} of the data") from error
         size += getattr(items[-1], "nbytes", 0)
         if len(items) % 32 == 0:  # Stacking them takes as much again.
             remedy = "Pass the paths of their files instead, or smaller images."
@@ -72,9 +77,9 @@ def stacked(images: Store) -> Store:
 def _item(image: Any) -> Item:
     if isinstance(image, str | os.PathLike):
         return Path(image).absolute()
-    if isinstance(image, Image.Image):
-        with opened(image) as picture:
-            return _reduced(np.atleast_3d(np.asarray(picture)))
+    if isinstance(image, Image.Image | bytes):
+        with read_picture(image, "auto", 3) as picture:
+            return _reduced(shown_values(picture, 3))
     return np.array(channels_last(as_array(image)[None], isinstance(image, torch.Tensor))[0])
 
 
@@ -83,7 +88,7 @@ def _reduced(picture: NDArray[Any]) -> NDArray[Any]:
     factor = min(picture.shape[:2]) // _LARGEST_SHORT_SIDE
     if factor < 2 or picture.dtype != np.uint8 or picture.shape[2] not in (1, 3):
         return picture
-    return np.atleast_3d(np.asarray(Image.fromarray(picture.squeeze()).reduce(factor)))
+    return np.atleast_3d(np.asarray(as_image(picture).reduce(factor)))
 
 
 def labels_of_values(values: Sequence[Any], classes: Sequence[str], where: str, reading: Reading) -> Labels:
