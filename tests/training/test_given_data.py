@@ -101,7 +101,7 @@ def test_a_sweep_keeps_one_copy_and_knows_other_data():
         (torch.utils.data.DataLoader(Pictures(IMAGES.__getitem__)), "DataLoader is no data"),
         (list(IMAGES), "Item 0 is no"),
         ((IMAGES * np.nan, LABELS), "NaN"),
-        ((IMAGES, [None, *LABELS[1:]]), "label is missing"),
+        ((IMAGES, [None] * len(LABELS)), "No training image has a label"),
         ((IMAGES[:0], LABELS[:0]), "no images"),
     ],
 )

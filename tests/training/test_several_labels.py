@@ -13,9 +13,9 @@ from toys import QUICK, SMALL
 
 import capsulate
 from capsulate import CapsulateError, nn
-from capsulate.data import DataOptions, on_disk
+from capsulate.data import DataOptions
 from capsulate.sklearn import CapsuleClassifier
-from capsulate.tasks import MULTILABEL, Calibration
+from capsulate.tasks import MULTILABEL, Calibration, is_correct
 
 NAMES = np.array(["across", "down", "spot"])
 
@@ -53,16 +53,61 @@ def test_cells_columns_rows_arrays_and_lists_give_the_same_labels():
         (images, lists),
     ]
     for data in sources:
-        with on_disk(data) as source:
-            dataset = load_source(source, DataOptions(multi_label=True, val_fraction=0))
-            assert (dataset.classes, dataset.train.labels.tolist()) == (tuple(NAMES), rows.tolist())
-            with pytest.raises(CapsulateError, match="--multi-label"):
-                load_source(source, DataOptions())
+        dataset = load_source(data, DataOptions(multi_label=True, val_fraction=0))
+        assert (dataset.classes, dataset.train.labels.tolist()) == (tuple(NAMES), rows.tolist())
+        with pytest.raises(CapsulateError, match="--multi-label"):
+            load_source(data, DataOptions())
 
 
 def test_the_loss_by_hand():
     loss = nn.class_loss(torch.tensor([[0.0, np.log(3), np.log(3)]]), torch.tensor([[1, 1, 0]]))
     assert loss.item() == pytest.approx(-np.log(1 / 2 * 3 / 4 * 1 / 4))
+
+
+LOSSES = {
+    "class": nn.class_loss,
+    "margin": nn.margin_loss,
+    "spread": lambda values, labels: nn.spread_loss(values, labels, 0.9),
+    "share": lambda values, labels: MULTILABEL.share_loss(values, labels).mean(),
+}
+
+
+@pytest.mark.parametrize("name", LOSSES)
+def test_an_uncertain_cell_gives_the_loss_of_a_model_without_that_class(name):
+    values = torch.rand(4, 4, generator=torch.Generator().manual_seed(0), requires_grad=True)
+    labels = torch.tensor([[-1, 1, 0, 1], [0, -1, 1, 0], [1, 0, 0, -1], [0, 0, -1, 0]])
+    known = labels != -1
+    loss = LOSSES[name](values, labels)
+    assert loss.item() == pytest.approx(LOSSES[name](values[known].view(4, 3), labels[known].view(4, 3)).item())
+    assert not torch.autograd.grad(loss, values)[0][~known].any()
+
+
+def test_calibration_and_exact_match_pass_over_uncertain_cells():
+    generator = torch.Generator().manual_seed(0)
+    labels = torch.randint(-1, 2, (90, 3), generator=generator)
+    logits = labels + torch.randn(90, 3, generator=generator)
+    assert MULTILABEL.fit(logits, labels) == MULTILABEL.fit(logits.masked_fill(labels == -1, 50), labels)
+    assert is_correct(torch.tensor([[1, 1], [1, 0], [0, 1]]), torch.tensor([[1, -1]] * 3)).tolist() == [
+        True,
+        True,
+        False,
+    ]
+
+
+def test_a_run_learns_a_class_whose_positives_are_mostly_uncertain():
+    data = {"train": drawn(240), "test": drawn(40, 1)}
+    truth = data["test"][1].copy()
+    for _, rows in data.values():
+        rows[(rows[:, 0] == 1) & (np.arange(len(rows)) % 3 > 0), 0] = -1
+    run = capsulate.train(data, multi_label=True, **QUICK | {"epochs": 10, "balance": True})
+    classifier, (images, rows) = capsulate.load(run), data["test"]
+    said = np.array([[name in answer.labels for name in classifier.classes] for answer in classifier.predict(images)])
+    assert (said[:, 0] == truth[:, 0]).mean() > 0.9
+    assert run.metrics["test_accuracy"] == ((said == rows) | (rows == -1)).all(1).mean()
+    scores = [f1_score(own[own >= 0], given[own >= 0]) for own, given in zip(rows.T, said.T, strict=True)]
+    assert run.metrics["test_macro_f1"] == pytest.approx(np.mean(scores))
+    assert "Worst mistakes" in (run.path / "report.html").read_text()
+    assert classifier.export("small.c", int8=True) < 0.3
 
 
 def test_each_threshold_has_the_best_f1():
@@ -73,7 +118,7 @@ def test_each_threshold_has_the_best_f1():
     for label in 0, 1:
         best = max(f1_score(truth[:, label], logits[:, label] >= each) for each in logits[:, label])
         assert f1_score(truth[:, label], task.decide(probabilities)[:, label]) == pytest.approx(best)
-    assert (task.thresholds[2], probabilities.mean().item()) == (
+    assert (task.curve.thresholds[2], probabilities.mean().item()) == (
         0.5,
         pytest.approx(truth.double().mean().item(), abs=0.02),
     )

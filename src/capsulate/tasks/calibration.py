@@ -7,6 +7,7 @@ from typing import Any, NamedTuple, Self
 
 from torch import Tensor
 
+from capsulate.nn.losses import is_known
 from capsulate.tasks.base import Curve, Task
 from capsulate.tasks.familiarity import Familiarity
 from capsulate.tasks.multiclass import Multiclass
@@ -23,8 +24,8 @@ def task_of(labels: Tensor) -> Task:
 
 
 def is_correct(y_pred: Tensor, y_true: Tensor) -> Tensor:
-    """Return [N]: whether all of an image's decisions are right."""
-    return (y_pred == y_true).view(len(y_true), -1).all(1)
+    """Return [N]: whether all of an image's decisions are right. Where a label is uncertain, any decision is."""
+    return ((y_pred == y_true) | ~is_known(y_true)).view(len(y_true), -1).all(1)
 
 
 class Decisions(NamedTuple):

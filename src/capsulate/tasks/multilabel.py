@@ -1,4 +1,4 @@
-"""Any number of labels for each image. Labels are rows of 0 and 1 [N, classes]."""
+"""Any number of labels for each image. Labels are rows [N, classes] of 1, 0, and -1 for uncertain."""
 
 from collections.abc import Callable, Sequence
 from itertools import compress
@@ -11,10 +11,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.errors import CapsulateError
-from capsulate.nn.losses import each_class_loss
+from capsulate.nn.losses import each_class_loss, is_known
 from capsulate.tasks.base import Curve, Task
 
 _EVEN = 0.5
+_NO_SHARE = -1e4  # a logarithm that is finite, also in float16, so that 0 times it is 0
 _LEAST_SLOPE = 1e-3  # so that a higher logit always means a higher probability
 
 
@@ -28,7 +29,8 @@ class Multilabel(Task):
         return each_class_loss(logits, labels, smoothing)
 
     def share_loss(self, log_shares: Tensor, labels: Tensor) -> Tensor:
-        """An image's labels get equal parts of the unit."""
+        """An image's labels get equal parts of the unit, once its uncertain classes are set aside."""
+        log_shares = log_shares.masked_fill(~is_known(labels), _NO_SHARE)
         present = labels == 1
         return F.cross_entropy(log_shares, present / present.sum(1, keepdim=True).clamp_min(1), reduction="none")
 
@@ -42,11 +44,12 @@ class Multilabel(Task):
 
     def fit(self, logits: Tensor, labels: Tensor) -> Curve:
         """Fit one logistic curve for all classes (Platt 1999), and find each class's threshold of best F1."""
-        logits = logits.double()
-        mean, std = float(logits.mean()), float(logits.std().clamp_min(1e-6))
+        logits, known = logits.double(), is_known(labels)
+        values = logits[known]
+        mean, std = float(values.mean()), float(values.std(correction=int(len(values) > 1)).clamp_min(1e-6))
         # Smoothed, or a faultless split would make the curve a step.
-        targets = (labels.double() * len(labels) + 1) / (len(labels) + 2)
-        slope, intercept = _logistic_line(((logits - mean) / std).flatten().numpy(), targets.flatten().numpy())
+        targets = (labels[known].double() * len(labels) + 1) / (len(labels) + 2)
+        slope, intercept = _logistic_line(((values - mean) / std).numpy(), targets.numpy())
         temperature = std / max(slope, _LEAST_SLOPE)
         curve = Curve(temperature, offset=mean - intercept * temperature)
         probabilities = self.probabilities(logits, curve)
@@ -92,6 +95,7 @@ def _logistic_line(values: NDArray[Any], targets: NDArray[Any]) -> tuple[float, 
 
 def _best_threshold(probabilities: Tensor, y_true: Tensor) -> float:
     """Return the threshold of best F1, halfway between two images. Where the class has no image, it is one half."""
+    probabilities, y_true = probabilities[is_known(y_true)], y_true[is_known(y_true)]
     if not y_true.any():
         return _EVEN
     ordered, order = probabilities.sort(descending=True)

@@ -28,7 +28,7 @@ _GROUPS = "the digit of MNIST from which a test image was made"
 
 
 def placed(digits: Tensor, shift: int, generator: torch.Generator) -> Tensor:
-    """uint8 [N, 28, 28], each anywhere in a frame of `shift` black pixels on every side."""
+    """Return uint8 digits [N, 28, 28], each anywhere in a frame of `shift` black pixels on every side."""
     top, left = torch.randint(2 * shift + 1, (2, len(digits), 1, 1), generator=generator, device=digits.device)
     side, steps = digits.shape[1] + 2 * shift, torch.arange(digits.shape[1], device=digits.device)
     places = ((top + steps[:, None]) * side + left + steps).flatten(1)
@@ -52,7 +52,7 @@ class _Digits:
     def of(cls, part: Part) -> "_Digits":
         return cls(
             torch.from_numpy(np.asarray(part.images)[part.rows, ..., 0]),
-            torch.tensor([int(str(each)) for each in part.labels]),
+            torch.tensor([int(str(label)) for label in part.labels]),
         )
 
     def any_of(self, labels: Tensor, generator: torch.Generator) -> Tensor:
@@ -150,22 +150,19 @@ def _real(folder: Path) -> Part:
 
 def _imitated(test: Part, generator: torch.Generator) -> Part:
     digits = _Digits.of(test).images.repeat(_VERSIONS_IN_TEST, 1, 1)
-    images: NDArray[Any] = torch.cat([distorted(each, generator) for each in digits.split(_AT_ONCE)]).numpy()
+    images: NDArray[Any] = torch.cat([distorted(batch, generator) for batch in digits.split(_AT_ONCE)]).numpy()
     names, groups = [f"imitation/{index}" for index in range(len(images))], list(map(str, range(len(test))))
     return Part.of(images[..., None], test.labels * _VERSIONS_IN_TEST, names, groups=groups * _VERSIONS_IN_TEST)
 
 
 def distorted(digits: Tensor, generator: torch.Generator) -> Tensor:
-    """Turned by up to 20°, sheared and stretched by up to 0.2, and put anywhere in 40×40 that keeps all the ink."""
+    """Turn digits by up to 20°, shear and stretch them by up to 0.2, and place all their ink anywhere in 40×40."""
     turn, shear, wide, high, *places = torch.rand(6, len(digits), generator=generator) * 2 - 1
-    cos, sin, one, zero = (
-        (turn * math.radians(20)).cos(),
-        (turn * math.radians(20)).sin(),
-        torch.ones_like(turn),
-        0 * turn,
-    )
+    angle = turn * math.radians(20)
+    cos, sin = angle.cos(), angle.sin()
+    one, zero = torch.ones_like(turn), 0 * turn
     steps = [1 + 0.2 * wide, zero, zero, 1 + 0.2 * high], [one, zero, 0.2 * shear, one], [cos, -sin, sin, cos]
-    stretch, slant, rotation = (torch.stack(each, 1).view(-1, 2, 2) for each in steps)
+    stretch, slant, rotation = (torch.stack(step, 1).view(-1, 2, 2) for step in steps)
     frame = F.pad(digits[:, None].float(), [14] * 4)
     grid = F.affine_grid(F.pad((stretch @ slant @ rotation).inverse(), (0, 1)), list(frame.shape), align_corners=False)
     large = F.grid_sample(frame, grid, align_corners=False)[:, 0].round().byte()

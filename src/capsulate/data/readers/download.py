@@ -45,17 +45,18 @@ def provide(downloads: Sequence[Download], folder: Path) -> None:
             try:
                 _fetch(download, folder)
             except (OSError, ValueError) as error:
-                absent = [d for d in downloads if not d.is_in(folder) and not (folder / d.name).exists()]
+                absent = [file for file in downloads if not file.is_in(folder) and not (folder / file.name).exists()]
                 raise CapsulateError(
                     f"Cannot download {download.name}: {_cause(error)}. Try again, or put these files in {folder} "
-                    "(CAPSULATE_DATA chooses the folder above it):" + "".join(f"\n  {d.url}" for d in absent)
+                    "(CAPSULATE_DATA chooses the folder above it):" + "".join(f"\n  {file.url}" for file in absent)
                 ) from error
         if download.contents:
             _unpack(download, folder)
 
 
 def _cause(error: Exception) -> str:
-    if (response := getattr(error, "response", None)) is not None:
+    response = getattr(error, "response", None)
+    if response is not None:
         return f"the server answered {response.status_code}"
     if isinstance(error, OSError):
         return error.strerror if isinstance(error.strerror, str) else "the connection failed"
@@ -84,7 +85,8 @@ def _unpack(download: Download, folder: Path) -> None:
                 shutil.unpack_archive(archive, scratch, filter="data")
             if not download.is_in(scratch):
                 raise ValueError(f"it lacks {' or '.join(download.contents)}")
-            if download.images not in (None, found := len(list(images_under(scratch)))):
+            found = len(list(images_under(scratch)))
+            if download.images not in (None, found):
                 raise ValueError(f"it holds {found} images, not {download.images}")
             for content in download.contents:
                 (folder / content).parent.mkdir(exist_ok=True)

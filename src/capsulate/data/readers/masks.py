@@ -26,14 +26,14 @@ def is_mask_name(name: str) -> bool:
 
 
 def true_classes(folders: list[Path]) -> tuple[list[Path], list[Skipped]]:
-    """Without a folder that holds the others again, and without one of masks for them."""
+    """Return the class folders without one that holds the others again, or that holds their masks."""
     names, skipped = {folder.name.casefold() for folder in folders}, {}
     for folder in folders:
-        inner = {each.name.casefold() for each in list_folder(folder)[0]} - {folder.name.casefold()}
+        inner = {child.name.casefold() for child in list_folder(folder)[0]} - {folder.name.casefold()}
         if len(inner & names) > 1 and 2 * len(inner & names) > len(inner):
             skipped[folder] = f"it holds the class folders again, like a copy of its parent{_ANYWAY}"
         elif is_mask_name(folder.name) and len(folders) > 1 and _are_drawn(list(images_under(folder))):
-            others = (list(images_under(each)) for each in folders if not is_mask_name(each.name))
+            others = (list(images_under(other)) for other in folders if not is_mask_name(other.name))
             if any(files and not _are_drawn(files) for files in others):
                 skipped[folder] = f"it holds masks{_ANYWAY}"
     kept = [folder for folder in folders if folder not in skipped]
@@ -41,7 +41,7 @@ def true_classes(folders: list[Path]) -> tuple[list[Path], list[Skipped]]:
 
 
 def without_masks(folder: Path, images: list[Path]) -> tuple[list[Path], list[Skipped]]:
-    """Of one class: masks lie in a folder of their own, or beside the image whose name they extend."""
+    """Return a class's images without masks, which lie in their own folder or beside the image that they name."""
     by_place: dict[tuple[str, ...], list[Path]] = defaultdict(list)
     for image in images:
         by_place[image.parts[len(folder.parts) : -1]].append(image)
@@ -64,21 +64,25 @@ def without_masks(folder: Path, images: list[Path]) -> tuple[list[Path], list[Sk
 
 
 def _beside_others(images: list[Path]) -> dict[str, dict[Path, Path]]:
-    """By what their names add, the files that extend another's name or repeat it in another format; with that other."""
+    """Map each file that extends another's name, or repeats it in another format, to that other, by what it adds."""
     by_stem: dict[str, list[Path]] = defaultdict(list)
     for image in images:
         by_stem[image.stem].append(image)
     found: dict[str, dict[Path, Path]] = defaultdict(dict)
     for stem, files in by_stem.items():
-        bare = next((each for pattern in _AFFIXES if (each := pattern.sub("", stem)) != stem and each in by_stem), stem)
-        for file in files if bare != stem or len({each.suffix for each in files}) > 1 else ():
-            if other := next((each for each in by_stem[bare] if each != file and each.parent == file.parent), None):
-                found[stem.replace(bare, "_", 1) + file.suffix][file] = other
+        shortened = (pattern.sub("", stem) for pattern in _AFFIXES)
+        bare = next((short for short in shortened if short != stem and short in by_stem), stem)
+        if bare == stem and len({file.suffix for file in files}) == 1:
+            continue
+        for file in files:
+            beside = [other for other in by_stem[bare] if other != file and other.parent == file.parent]
+            if beside:
+                found[stem.replace(bare, "_", 1) + file.suffix][file] = beside[0]
     return found
 
 
 def _are_drawn(files: Sequence[Path]) -> bool:
-    """Whether a few of them are nearly all of a few levels, as no photograph or scan is."""
+    """Return whether a few of them are nearly all of a few levels, as no photograph or scan is."""
     shares = []
     for file in files[:: len(files) // _PROBED + 1]:
         with quiet_decoders(), suppress(UnreadableImageError), opened(file) as image:

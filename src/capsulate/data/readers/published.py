@@ -32,7 +32,7 @@ _YALE_NAME = re.compile(r"(?:.*/)?yaleB\d\d/yaleB\d\d_P00[^/]*\.pgm")
 
 
 def find_file(folder: Path, name: str) -> Path | None:
-    """The file or folder `name`, also under the names that tools give an unpacked IDX file."""
+    """Return the file or folder `name`, also under the names that tools give an unpacked IDX file."""
     unpacked = name.removesuffix(".gz")
     spellings = (unpacked, unpacked.replace("-idx", ".idx"))
     candidates = [folder / spelling for spelling in spellings if unpacked != name and (folder / spelling).is_file()]
@@ -40,7 +40,7 @@ def find_file(folder: Path, name: str) -> Path | None:
 
 
 def read_idx(folder: Path, classes: Sequence[str]) -> Catalog:
-    """MNIST, or a dataset in its format."""
+    """Read MNIST, or a dataset in its format."""
     parts = {}
     for split, names in IDX_FILES.items():
         image_file, label_file = (find_file(folder, name) or folder / name for name in names)

@@ -58,7 +58,7 @@ def read_smallnorb(folder: Path, novel: str | None = None) -> Catalog:
             images.transpose(0, 2, 3, 1),
             names,
             groups=[f"{name} {instance}" for name, instance in zip(names, facts[:, 0].tolist(), strict=True)],
-            columns={key: list(map(str, each.tolist())) for key, each in columns.items()},
+            columns={key: list(map(str, values.tolist())) for key, values in columns.items()},
         )
         parts[split] = part.take(columns["view"] == "familiar") if novel and split == "train" else part
     return Catalog(parts, list(_CLASSES), usual=Preprocessing(48, 48, 2), grouped_by="the toy")
@@ -66,7 +66,8 @@ def read_smallnorb(folder: Path, novel: str | None = None) -> Catalog:
 
 def _array(folder: Path, name: str) -> NDArray[Any]:
     """The header is a type, a rank, and at least three sizes, of which the spare ones mean nothing."""
-    content = content_of(file := find_file(folder, name) or folder / name)
+    file = find_file(folder, name) or folder / name
+    content = content_of(file)
     magic, rank, *sizes = np.frombuffer(content[:24].ljust(24, b"\0"), "<i4").tolist()
     start, shape = 8 + 4 * max(rank, 3), sizes[: max(rank, 0)]
     if (
