@@ -4,6 +4,7 @@ import shlex
 import sys
 import time
 import unicodedata
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -16,6 +17,7 @@ _UNPRINTABLE = {"Cc", "Cs", "Zl", "Zp"}
 _REORDERING = {"LRE", "RLE", "LRO", "RLO", "PDF", "LRI", "RLI", "FSI", "PDI"}
 
 _silent = ContextVar("silent", default=False)
+_warns_in_python = ContextVar("warns_in_python", default=False)
 _stderr = Console(stderr=True, markup=False, highlight=False, emoji=False, soft_wrap=True)
 
 
@@ -46,17 +48,35 @@ def notify(message: str) -> None:
 
 
 def warn(message: str) -> None:
-    notify(f"warning: {message}")
+    if _warns_in_python.get():
+        warnings.warn(message, stacklevel=2)
+    else:
+        notify(f"warning: {message}")
 
 
 @contextmanager
 def silenced(silent: bool = True) -> Iterator[None]:
     """Hide this thread's progress and notices."""
-    token = _silent.set(_silent.get() or silent)
+    warns_in_python = _warns_in_python.get() and not silent
+    with _with_value(_silent, _silent.get() or silent), _with_value(_warns_in_python, warns_in_python):
+        yield
+
+
+@contextmanager
+def only_python_warnings() -> Iterator[None]:
+    """Hide this thread's progress and notices, and pass its warnings to Python's `warnings`."""
+    is_heard = not _silent.get()
+    with silenced(), _with_value(_warns_in_python, is_heard):
+        yield
+
+
+@contextmanager
+def _with_value(variable: ContextVar[bool], value: bool) -> Iterator[None]:
+    token = variable.set(value)
     try:
         yield
     finally:
-        _silent.reset(token)
+        variable.reset(token)
 
 
 @contextmanager

@@ -31,7 +31,9 @@ def save_pages(path, pages):
 def test_a_few_pages_are_channels(count, dtype):
     dataset = load(write_classes("stains", planes(count).astype(dtype), LABELS, save_pages))
     np.testing.assert_array_equal(dataset.train.images, planes(count))
-    assert dataset.preprocessing.pages == "channels"
+    save_pages("one stain", scenes(1))
+    with pytest.raises(CapsulateError, match="a page for each channel"):
+        dataset.preprocessing.apply("one stain.tif")
 
 
 def test_a_stack_needs_a_choice():

@@ -10,6 +10,8 @@ from capsulate.data.formats.base import Picture, UnreadableImageError
 from capsulate.data.formats.profiles import changes_colours, to_srgb
 from capsulate.data.ranges import full_scale
 
+_NEARLY_OPAQUE = 0.98  # Tools that cut out an object often stop short of 255.
+
 
 def is_transparency(picture: Picture) -> bool:
     """Return whether the last of two or four bands looks like transparency, and not like infrared or a stain."""
@@ -17,9 +19,10 @@ def is_transparency(picture: Picture) -> bool:
     if values.shape[2] not in (2, 4):
         return False
     band = values[..., -1]
-    opaque = band == _opaque_value(band)
+    is_surely_marked = picture.last_band == "alpha" and band.dtype.kind == "u"
+    opaque = band >= _NEARLY_OPAQUE * (np.iinfo(band.dtype).max if is_surely_marked else _opaque_value(band))
     if picture.last_band == "data":
-        return bool(opaque.all())
+        return bool((band == _opaque_value(band)).all())
     if band.min() == band.max():
         return True
     is_mostly_a_mask = np.mean(opaque | (band == 0)) >= 0.5

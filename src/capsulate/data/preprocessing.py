@@ -11,7 +11,7 @@ from PIL import Image
 
 from capsulate.data import format2_pixels, ranges
 from capsulate.data.bands import as_image, for_channels, shown_values
-from capsulate.data.formats.base import Picture
+from capsulate.data.formats.base import Picture, UnreadableImageError
 from capsulate.data.formats.profiles import changes_colours, to_srgb
 from capsulate.data.pixels import ImageSource, read_picture
 from capsulate.errors import CapsulateError
@@ -88,6 +88,8 @@ class Preprocessing:
             pixels = self._as_format_2(source)
         else:
             with read_picture(source, self.pages, self.channels) as picture:
+                if self.pages == "channels" and picture.values.shape[2] == 1 < self.channels:
+                    raise UnreadableImageError("it has one grey page, and the model takes a page for each channel")
                 if self.is_deep:
                     pixels = self._fitted_planes(self.values_of(picture, isinstance(source, np.ndarray | torch.Tensor)))
                 else:

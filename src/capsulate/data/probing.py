@@ -68,7 +68,9 @@ def choose_pages(probes: Sequence[Probe], asked: Pages) -> Pages:
         return asked
     commonest, files = counts.most_common(1)[0]
     are_alike = files >= _NEARLY_ALL * len(probes)
-    if are_alike and (asked == "channels" or commonest == 1):
+    if are_alike and commonest == 1:
+        return "auto"
+    if are_alike and asked == "channels":
         return asked
     could_be_channels = all(not header.is_stack and header.bands == 1 for _, header in probes if header.pages > 1)
     if are_alike and could_be_channels and commonest <= _MOST_PAGES_AS_CHANNELS:
