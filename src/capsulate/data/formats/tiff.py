@@ -142,7 +142,7 @@ def _described_series(tiff: Any, pages: int) -> tuple[Any, str]:
     if series.kind == "shaped" and len(series) < pages:  # Each page was written by a call of its own.
         return None, ""
     # Unless it is told otherwise, tifffile writes an array [H, W, bands] as H pages of W rows.
-    if series.axes == "QYX" and series.shape[2] <= _MOST_BANDS_OF_AN_ARRAY < min(series.shape[:2]):
+    if series.axes == "QYX" and series.shape[2] <= min(_MOST_BANDS_OF_AN_ARRAY, min(series.shape[:2]) // 2):
         return series, "YXS"
     return series, series.axes
 
