@@ -1,8 +1,10 @@
 import numpy as np
 import pytest
+from scenes import part, save, scene
 from sources import load_source
 
 from capsulate.data import DataOptions, summarize
+from capsulate.data.draws import draw_units_of_all_strata, spread_over_folds
 from capsulate.errors import CapsulateError
 
 
@@ -54,10 +56,66 @@ def test_one_group_leaves_no_validation(root, fill, capsys):
     assert "no validation split" in capsys.readouterr().err
 
 
-def test_groups_that_cross_given_splits_are_reported(root, fill, capsys):
+def test_groups_that_cross_given_splits_are_reported(root, fill):
     fill({"train/a": 3, "train/b": 3, "val/a": 2})
-    assert len(load_source(root, DataOptions(group=r"(\d)\.png")).val) == 2
-    assert "train and val splits share 2 of the groups" in capsys.readouterr().err
+    dataset = load_source(root, DataOptions(group=r"(\d)\.png"))
+    assert len(dataset.val) == 2
+    assert "All 2 validation images share their group with training images" in dataset.leaks()
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_the_split_is_drawn_as_if_unreadable_files_were_not_there(root, fill, seed):
+    fill({"a": 12, "b": 1, "c": 2})
+    expected = load_source(root, DataOptions(seed=seed))
+    for name in "a/3x.png", "b/1.png", "c/2.png", "c/3.png":
+        (root / name).write_bytes(b"no image")
+    dataset = load_source(root, DataOptions(seed=seed))
+    assert (dataset.train.names, dataset.val.names) == (expected.train.names, expected.val.names)
+    assert summarize(dataset).counts == {"train": (11, 1, 1), "val": (1, 0, 1)}
+    assert len(dataset.skipped) == 4
+
+
+@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("options", [{"per_class": 1}, {"limit": 2}])
+def test_a_limit_finds_the_one_readable_file_of_a_class(root, fill, seed, options):
+    fill({"a": 6, "b": 1})
+    for number in range(1, 5):
+        (root / f"b/{number}.png").write_bytes(b"no image")
+    dataset = load_source(root, DataOptions(seed=seed, **options))
+    assert summarize(dataset).counts["train"] == (1, 1)
+
+
+@pytest.mark.parametrize("noise", [0, 0.5, 3])
+@pytest.mark.parametrize("options", [{}, {"per_class": 5}, *({"folds": 3, "fold": fold} for fold in (1, 2, 3))])
+def test_good_parts_that_all_look_alike_are_in_every_split(root, noise, options):
+    for number in range(12):
+        save(part(number, noise=noise), root / f"good/{number}.png")
+        save(scene(number, 32), root / f"bad/{number}.png")
+    dataset = load_source(root, DataOptions(size=(32, 32), **options))
+    assert dataset.val is not None
+    assert all(min(counts) > 0 for counts in summarize(dataset).counts.values())
+
+
+def test_a_class_of_one_patient_trains_and_the_others_still_validate(root, write, capsys):
+    write(*(f"{label}/patient{label}{number}_{shot}.png" for label in "ab" for number in range(4) for shot in range(2)))
+    write(*(f"c/patientc0_{shot}.png" for shot in range(5)))
+    assert summarize(load_source(root)).counts == {"train": (6, 6, 5), "val": (2, 2, 0)}
+    assert "Validation has no image of 'c'" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_units_of_several_classes_leave_no_class_out_of_validation(seed):
+    strata, units = list("abbcac"), [1, 1, 2, 2, 3, 4]
+    taken = draw_units_of_all_strata(strata, units, 0.4, np.random.default_rng(seed))
+    assert set(np.array(strata)[taken]) == set(np.array(strata)[~taken]) == set("abc")
+
+
+def test_a_class_of_several_units_is_never_all_in_one_fold():
+    strata, units = np.array([0, 0, 0, 0, 1, 1, 2]), np.array([0, 1, 2, 3, 0, 1, 1])
+    folds = spread_over_folds(strata, units, np.array([0, 0, 1, 2, 0, 0, 0]))
+    assert folds[4] != folds[5]
+    assert len(set(zip(units, folds, strict=True))) == 4
+    assert set(folds) == {0, 1, 2}
 
 
 @pytest.mark.parametrize(

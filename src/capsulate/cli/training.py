@@ -121,10 +121,9 @@ def _summarize(run: "Run") -> None:
         if accuracy is None:
             continue
         macro_f1 = metrics.get(f"{split}_macro_f1")
-        without_duplicates = metrics.get(f"{split}_accuracy_without_duplicates")
+        without_leaks = metrics.get(f"{split}_accuracy_without_duplicates")
+        aside = "" if without_leaks is None else f" ({without_leaks:.2%} without leaked images)"
         if macro_f1 is not None:
-            say(f"{title} exact match: {accuracy:.2%}, macro F1: {macro_f1:.3f}")
-        elif without_duplicates is not None:
-            say(f"{title} accuracy: {accuracy:.2%} ({without_duplicates:.2%} without duplicates)")
+            say(f"{title} exact match: {accuracy:.2%}{aside}, macro F1: {macro_f1:.3f}")
         else:
-            say(f"{title} accuracy: {accuracy:.2%}")
+            say(f"{title} accuracy: {accuracy:.2%}{aside}")

@@ -6,8 +6,9 @@
 from capsulate.data.augmentation import augment, warp
 from capsulate.data.dataset import Dataset, Split, rows_of
 from capsulate.data.decoding import Decoded, decode_images
-from capsulate.data.duplicates import Duplicates, describe_leaks
+from capsulate.data.duplicates import Duplicates
 from capsulate.data.facts import DataFacts, survey
+from capsulate.data.leaks import describe_leaks, leaked_images
 from capsulate.data.loading import decode_split, load_dataset, load_listed, load_split, load_splits
 from capsulate.data.manifest import LeftOut, Manifest, SplitName
 from capsulate.data.manifest_file import MANIFEST_FILE, changed_tables, read_manifest, write_manifest

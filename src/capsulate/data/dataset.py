@@ -12,7 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from capsulate.data.classes import label_tensor
-from capsulate.data.duplicates import Duplicates, describe_leaks
+from capsulate.data.duplicates import Duplicates
+from capsulate.data.leaks import describe_leaks
 from capsulate.data.manifest import Indices, Manifest, Redraw, picked
 from capsulate.data.notices import Notice, Skipped
 from capsulate.data.preprocessing import Preprocessing
@@ -136,7 +137,7 @@ class Dataset:
         return {name: split for name, split in named.items() if split is not None}
 
     def leaks(self) -> str:
-        """What there is to say of its copies, which may be nothing."""
+        """What there is to say of its copies and of groups in several splits, which may be nothing."""
         return describe_leaks(self.manifest)
 
     def fingerprint(self) -> str:

@@ -1,21 +1,28 @@
-"""Where a dataset's copies lie, and what to say of them."""
+"""The duplicates of a manifest: finding them, recording them, and leaving them out of training."""
 
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import combinations
-from typing import NamedTuple
+from pathlib import Path
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
+from capsulate.data import format2_duplicates
+from capsulate.data.draws import numbered
+from capsulate.data.formats.base import UnreadableImageError
+from capsulate.data.formats.quiet import quiet_decoders
 from capsulate.data.manifest import NO_DUPLICATE, Indices, LeftOut, Manifest, classes_in
+from capsulate.data.near_duplicates import Matches, find_matches
+from capsulate.data.pixels import read_header
+from capsulate.data.preprocessing import Preprocessing
 from capsulate.errors import CapsulateError
 
 DROPPED = "dropped"  # the split of a training image that --drop-duplicates took out
 
-_SPLITS = {"train": "training", "val": "validation", "test": "test"}
 _LARGEST_SET_IN_PAIRS = 100
-_NOTABLE_SHARE = 0.05
 
 
 class Copy(NamedTuple):
@@ -42,51 +49,57 @@ class Duplicates:
         return cls(tuple(tuple(map(copy, members)) for members in _members(settled)))
 
     @property
+    def in_use(self) -> list[list[Copy]]:
+        """The sets without their dropped images."""
+        return [[copy for copy in copies if copy.split != DROPPED] for copies in self.sets]
+
+    @property
+    def dropped(self) -> int:
+        return sum(copy.split == DROPPED for copies in self.sets for copy in copies)
+
+    @property
     def across_splits(self) -> list[tuple[Copy, ...]]:
-        return [each for each in self.sets if len({copy.split for copy in each} - {DROPPED}) > 1]
+        return [copies for copies in self.sets if len({copy.split for copy in copies} - {DROPPED}) > 1]
 
     def leaked(self, split: str) -> list[int]:
-        """The rows of `val` or `test` whose copies a model has learnt from, or been chosen on."""
+        """Return the rows of `val` or `test` whose copies a model has learnt from, or been chosen on."""
         seen = {"train"} if split == "val" else {"train", "val"}
-        sets = (each for each in self.sets if any(copy.split in seen for copy in each))
-        return [copy.row for each in sets for copy in each if copy.split == split]
-
-    def sentences(self, sizes: dict[str, int]) -> list[str]:
-        """For splits of these sizes. A few repeats within training harm no result, and get none."""
-        lines = []
-        for split in (each for each in ("test", "val") if each in sizes):
-            if count := len(self.leaked(split)):
-                how_many = f"All {count:,}" if count == sizes[split] > 1 else f"{count:,} of the {sizes[split]:,}"
-                untrained = any({copy.split for copy in each} - {DROPPED} == {"val", "test"} for each in self.sets)
-                source = "training or validation" if untrained and split == "test" else "training"
-                copies = f"are copies of {source} images" if count > 1 else f"is a copy of a {source} image"
-                name = _SPLITS[split]
-                lines.append(f"{how_many} {name} images {copies}, so {name} accuracy will look too good.")
-        kept = ([copy for copy in each if copy.split != DROPPED] for each in self.sets)
-        if count := sum(len(each) for each in kept if len({copy.label for copy in each}) > 1):
-            lines.append(f"{count:,} images have a duplicate under another label.")
-        repeats = sum(max(0, sum(copy.split == "train" for copy in each) - 1) for each in self.sets)
-        if repeats > _NOTABLE_SHARE * sizes["train"]:
-            lines.append(f"{repeats:,} of the {sizes['train']:,} training images repeat another.")
-        if dropped := sum(copy.split == DROPPED for each in self.sets for copy in each):
-            lines.append(f"{dropped:,} duplicates are left out of training.")
-        elif lines:
-            lines.append("--drop-duplicates takes them out of training.")
-        return lines
+        leaking = [copies for copies in self.sets if any(copy.split in seen for copy in copies)]
+        return [copy.row for copies in leaking for copy in copies if copy.split == split]
 
     def csv_rows(self) -> Iterator[tuple[object, ...]]:
-        """Every pair. In a huge set, such as of blank images, each is paired only with the first."""
+        """Yield a header and every pair. In a huge set, such as of blank images, each is paired only with the first."""
         yield "image", "split", "class", "copy", "copy_split", "copy_class", "set"
-        for number, each in enumerate(self.sets, 1):
-            few = len(each) <= _LARGEST_SET_IN_PAIRS
-            for a, b in combinations(each, 2) if few else ((each[0], other) for other in each[1:]):
-                yield a.name, a.split, a.label, b.name, b.split, b.label, number
+        for number, copies in enumerate(self.sets, 1):
+            is_huge = len(copies) > _LARGEST_SET_IN_PAIRS
+            pairs = [(copies[0], other) for other in copies[1:]] if is_huge else combinations(copies, 2)
+            for first, second in pairs:
+                yield first.name, first.split, first.label, second.name, second.split, second.label, number
 
 
-def describe_leaks(settled: Manifest) -> str:
-    """Return what there is to say of a manifest's duplicates, which may be nothing. No image is read."""
-    sizes: dict[str, int] = {split: len(indices) for split, indices in settled.parts().items()}
-    return " ".join(Duplicates.of(settled).sentences(sizes))
+def match_images(manifest: Manifest, pixels: NDArray[np.uint8], rows: Indices, preprocessing: Preprocessing) -> Matches:
+    """Return the copies and lookalikes of the manifest's N images. The numbers of those left out mean nothing.
+
+    Args:
+        manifest: What holds the images, some of which are read again.
+        pixels: The decoded images, [M, C, H, W].
+        rows: [N], the row of `pixels` for each image of the manifest.
+        preprocessing: What they were decoded with.
+    """
+    used = manifest.indices()
+
+    def read_original(position: int, longest_side: int) -> NDArray[Any] | None:
+        return _at_own_size(manifest.image(used[position]), longest_side, preprocessing)
+
+    if manifest.reading.rules.confirms_duplicates:
+        with quiet_decoders():
+            found = find_matches(pixels, rows[used], numbered(manifest.labels_at(used)), read_original)
+    else:
+        sets = format2_duplicates.find_copies(pixels, rows[used])[rows[used]]
+        found = Matches(sets, sets)
+    matches = Matches(np.zeros(len(manifest), np.intp), np.zeros(len(manifest), np.intp))
+    matches.copies[used], matches.lookalikes[used] = found
+    return matches
 
 
 def record_duplicates(manifest: Manifest, sets: Indices) -> Manifest:
@@ -109,6 +122,25 @@ def drop_duplicates(manifest: Manifest) -> Manifest:
     if lost := sorted(before.keys() - after.keys()):
         raise CapsulateError(f"Every training image of {lost[0]!r} is a duplicate. Leave out --drop-duplicates.")
     return cleaned
+
+
+def _at_own_size(image: Path | NDArray[Any], longest_side: int, preprocessing: Preprocessing) -> NDArray[Any] | None:
+    """Return the whole image as [C, H, W], shrunk only if it exceeds that side. It is None if the file has gone."""
+    try:
+        size = _size_of(image)
+        height, width = (max(1, side * min(longest_side, max(size)) // max(size)) for side in size)
+        whole = replace(preprocessing, height=height, width=width, fit="stretch", margin=0)
+        pixels: NDArray[Any] = whole.apply(image).numpy()
+    except UnreadableImageError:
+        return None
+    return pixels
+
+
+def _size_of(image: Path | NDArray[Any]) -> tuple[int, int]:
+    if not isinstance(image, Path):
+        return image.shape[0], image.shape[1]
+    header = read_header(image)
+    return header.height, header.width
 
 
 def _members(manifest: Manifest) -> list[list[int]]:

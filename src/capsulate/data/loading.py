@@ -12,13 +12,14 @@ from capsulate.data.dataset import Dataset, Split
 from capsulate.data.decoded import DecodedImages, as_bytes, decode_manifest, without_unreadable
 from capsulate.data.depth import with_depth, with_measured_range
 from capsulate.data.duplicates import Duplicates
+from capsulate.data.groups import with_found_groups
 from capsulate.data.manifest import SPLITS, LeftOut, Manifest, SplitName
 from capsulate.data.notices import Notice, announce, warning, warnings_of
 from capsulate.data.paths import was_listed_by_format_2
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.scanning import Data, scan_split
 from capsulate.data.sizing import explain_preprocessing
-from capsulate.data.splitting import draw_split, settle_split, training_pool
+from capsulate.data.splitting import draw_readable_split, settle_split, training_pool
 from capsulate.errors import CapsulateError
 from capsulate.files import guarded
 from capsulate.options.data import DataOptions
@@ -66,7 +67,7 @@ def load_dataset(
         preprocessing, of_size = explain_preprocessing(manifest, options, min_side)
         preprocessing, of_depth = with_depth(preprocessing, manifest, options)
         of_preprocessing = [*of_size, *of_depth]
-    drawn, of_drawing = draw_split(manifest, options)
+    drawn, of_drawing = draw_readable_split(manifest, options, preprocessing)
     train = drawn.indices("train")
     admit(preprocessing, len(train), len(drawn.class_counts(train)))
 
@@ -75,7 +76,8 @@ def load_dataset(
     readable, unreadable = without_unreadable(drawn, decoded)
     listed = manifest.class_counts(manifest.indices("train"))
     labelled, of_classes = choose_classes(readable, training_pool(readable, options), listed)
-    settled, of_settling = settle_split(labelled, as_bytes(decoded.pixels), decoded.rows(labelled), options)
+    rows = decoded.rows(labelled)
+    settled, of_settling = settle_split(labelled, as_bytes(decoded.pixels), rows, options, preprocessing)
     if is_open and preprocessing.is_deep and options.range == "dataset":
         preprocessing, of_range = with_measured_range(preprocessing, settled)
         of_preprocessing.append(of_range)
@@ -134,7 +136,9 @@ def decode_split(
         some = ", ".join(classes[:10]) + (", ..." if len(classes) > 10 else "")
         remedy = warnings_of(unreadable)[0].text if unreadable else f"Label the images as {some}."
         raise CapsulateError(f"{manifest.source} has no readable image of the model's classes. {remedy}")
-    return Split.of(readable, indices, decoded.pixels, decoded.rows(readable)), notices + warnings_of(unreadable)
+    rows = decoded.rows(readable)
+    grouped = with_found_groups(readable, manifest.reading.group, decoded.pixels, rows)
+    return Split.of(grouped, indices, decoded.pixels, rows), notices + warnings_of(unreadable)
 
 
 def load_listed(manifest: Manifest, preprocessing: Preprocessing, classes: Sequence[str], cells: list[str]) -> Split:

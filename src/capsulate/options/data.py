@@ -24,7 +24,9 @@ class Reading(Checked):
     path_column: str | None = option("Data", "The table's column of files, ids or pixels")
     label_column: str | None = option("Data", "Its column of labels, or its one-hot columns as a,b,c")
     split_column: str | None = option("Data", "Its column that says train, val or test")
-    group: str | None = option("Data", "A CSV column or a regular expression whose groups the split keeps whole")
+    group: str | None = option(
+        "Data", "A column or a regular expression whose groups stay on one side, or none; default from the data"
+    )
     multi_label: bool = option("Data", "An image may have several labels", False)
     as_is: bool = option("Data", "Do not look for masks, nested folders or joined labels, nor split by copies", False)
 

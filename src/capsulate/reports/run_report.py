@@ -25,7 +25,7 @@ from capsulate.reports.pages import REPORT_FILE, write_page
 from capsulate.settings.files import recipe_text
 from capsulate.training.plan import load_data
 from capsulate.training.predictions_file import read_predictions
-from capsulate.training.run import VALIDATION_FILE, Run, validation_text
+from capsulate.training.run import DUPLICATES_FILE, VALIDATION_FILE, Run, validation_text
 from capsulate.training.state import Epoch
 from capsulate.validation import require
 
@@ -82,6 +82,7 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         analysis=analysis,
         missing=missing,
         leaks=leaks,
+        lists_duplicates=(run.path / DUPLICATES_FILE).exists(),
     )
 
 

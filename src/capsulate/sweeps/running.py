@@ -87,7 +87,8 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
         write_json(out / SWEEP_FILE, description)
         _store_manifest(out, manifest, base)
         if leaks := dataset.leaks():
-            console.warn(f"{leaks} {DUPLICATES_FILE} in each run lists every pair.")
+            pairs = f" {DUPLICATES_FILE} in each run lists every pair." if dataset.duplicates.sets else ""
+            console.warn(leaks + pairs)
         if pending and base.backbone:
             _cache_features(make_plan(base, dataset, request.start), out)
         estimate = f", in about {console.duration(seconds / min(jobs, len(pending)))}" if pending else ""

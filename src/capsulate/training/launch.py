@@ -193,7 +193,7 @@ def _announce(folder: Path, trainer: Trainer, progress: Progress) -> None:
     shape = "×".join(map(str, dataset.preprocessing.input_shape))
     console.notify(f"{dataset.name}: {counts}; {len(dataset.classes)} classes; input {shape}")
     if leaks := dataset.leaks():
-        console.warn(f"{leaks} {folder / DUPLICATES_FILE} lists every pair.")
+        console.warn(f"{leaks} {folder / DUPLICATES_FILE} lists every pair." if dataset.duplicates.sets else leaks)
 
     schedule = ",".join(map(str, recipe.iterations or ()))
     name = " ".join(word for word in (recipe.model, recipe.variant, schedule) if word)

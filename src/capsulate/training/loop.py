@@ -10,6 +10,7 @@ from typing import Any
 import torch
 
 from capsulate import console
+from capsulate.data import SplitName
 from capsulate.evaluation import Predictions
 from capsulate.files import write_json
 from capsulate.inference.model_file import MODEL_FILE, ModelFile, write_model
@@ -53,7 +54,7 @@ class Loop:
         # Without a validation split, the calibration is fitted on training images.
         self.held_out = self.dataset.val or self.dataset.train.at_most(IMAGES_TO_FIT_ON)
         self.chosen_output: ModelOutput | None = None  # on those, if this process saw the chosen epoch
-        self.predictions: dict[str, Predictions] = {}
+        self.predictions: dict[SplitName, Predictions] = {}
 
     def run(self, features_folder: Path) -> None:
         """Train from wherever the state stands, and write metrics.json last."""

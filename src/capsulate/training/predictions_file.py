@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from capsulate.data import SplitName
 from capsulate.evaluation import Predictions
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.options.rules import PRESENT_FORMAT
@@ -17,7 +18,7 @@ PREDICTIONS_FILE = "answers.safetensors"
 _ARRAYS = {"truth": "y_true", "decided": "y_pred", "probabilities": "probabilities", "known": "known"}
 
 
-def write_predictions(folder: Path, splits: dict[str, Predictions]) -> None:
+def write_predictions(folder: Path, splits: dict[SplitName, Predictions]) -> None:
     descriptions, tensors = {}, {}
     for split, predictions in splits.items():
         descriptions[split] = {

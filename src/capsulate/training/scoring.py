@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from capsulate import console
-from capsulate.data import Dataset, Split, rows_of
+from capsulate.data import Dataset, Split, SplitName, leaked_images, rows_of
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.evaluation.statistics import measure
 from capsulate.models import ModelOutput
@@ -35,7 +35,7 @@ def with_familiarity(calibration: Calibration, trainer: Trainer, held_out: Model
     return replace(calibration, familiarity=familiarity)
 
 
-def metrics_of(split: str, predictions: Predictions, dataset: Dataset, task: Task) -> dict[str, float | None]:
+def metrics_of(split: SplitName, predictions: Predictions, dataset: Dataset, task: Task) -> dict[str, float | None]:
     """Return what metrics.json holds of one split."""
     evaluation = Evaluation(predictions)
     metrics: dict[str, float | None] = {
@@ -45,7 +45,7 @@ def metrics_of(split: str, predictions: Predictions, dataset: Dataset, task: Tas
     if task.extra_metrics:
         overall, _ = measure(predictions, with_intervals=False)
         metrics |= {key: overall[name].value for key, name in task.extra_metrics.items()}
-    unseen = ~np.isin(dataset.splits[split].rows, dataset.duplicates.leaked(split))
+    unseen = ~leaked_images(dataset.manifest, split)
     if not unseen.all() and (unseen & predictions.scored).any():
         metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen & predictions.scored].mean())
     return {f"{split}_{key}": value for key, value in metrics.items()}

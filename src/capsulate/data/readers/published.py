@@ -66,9 +66,9 @@ def with_conventions(catalog: Catalog) -> Catalog:
     def all_named(pattern: re.Pattern[str]) -> bool:
         return all(pattern.fullmatch(name) for part in catalog.parts.values() for name in part.names)
 
-    if all_named(_BELGIUM_NAME):
+    if all_named(_BELGIUM_NAME):  # Each split numbers its poles afresh.
         parts = {
-            split: replace(part, groups=[_BELGIUM_NAME.sub(r"\1", name) for name in part.names])
+            split: replace(part, groups=[_BELGIUM_NAME.sub(rf"{split} \1", name) for name in part.names])
             for split, part in catalog.parts.items()
         }
         return replace(catalog, parts=parts, usual=Preprocessing(40, 40, 3), grouped_by="the pole of each sign")
