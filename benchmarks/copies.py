@@ -1,51 +1,95 @@
-"""How well and how fast copies are found. Usage: copies.py PHOTOS [DATA ...]
+"""How well and how fast copies and groups are found. Usage: copies.py PHOTOS [DATA ...]
 
-PHOTOS is a folder of at least 1,000 photographs. Each DATA should have no copies, so that its pairs count as false.
+PHOTOS is a folder of at least 1,000 photographs, of which copies are made. For each DATA it lists the groups and the
+pairs of copies that are found, to be looked at.
 """
 
-import io
 import random
 import sys
+import tempfile
 import time
+from pathlib import Path
 
 import numpy as np
 import torch
 from PIL import Image
 
-from capsulate.data import DataOptions, Preprocessing, decode_images, find_images, load_dataset, scan, warp
-from capsulate.data.near_duplicates import find_copies
+from capsulate.data import DataOptions, find_images, load_dataset, scan, warp
+from capsulate.data.near_duplicates import find_matches
+
+COPIES = 1000
+SCALES = 0.5, 0.6, 0.75, 0.9, 1, 1.3, 2
+FILTERS = Image.Resampling.BILINEAR, Image.Resampling.BICUBIC, Image.Resampling.LANCZOS
+QUALITIES = 30, 40, 50, 60, 75, 90
+SIZES = (32, 32), (56, 56), (40, 64), (168, 168)
+COUNTS = 20_000, 50_000, 100_000, 200_000
 
 
-def degraded(path):
-    picture, scale = Image.open(path).convert("RGB"), random.choice([0.5, 0.6, 0.75, 0.9, 1.3, 2])
-    resampling = random.choice([Image.BILINEAR, Image.BICUBIC, Image.LANCZOS])
-    picture = picture.resize([round(side * scale) for side in picture.size], resampling)
-    picture.save(file := io.BytesIO(), "jpeg", quality=random.choice([30, 40, 50, 60, 75, 90]))
-    return Image.open(file)
+def load(data, **settings):
+    options = DataOptions(**settings)
+    return load_dataset(scan(data, options), options)
 
 
-def seconds(held):
-    started = time.perf_counter()
-    find_copies(held, np.arange(len(held)))
-    return time.perf_counter() - started
+def write_copies(photos, folder):
+    """Write photographs to train/, and to test/ each in a random orientation, size and JPEG quality."""
+    chance = random.Random(1)
+    for number, path in enumerate(chance.sample(find_images([photos]), COPIES)):
+        original, copy = (folder / split / "ab"[number % 2] for split in ("train", "test"))
+        original.mkdir(parents=True, exist_ok=True)
+        copy.mkdir(parents=True, exist_ok=True)
+        (original / f"{number}{Path(path).suffix}").write_bytes(Path(path).read_bytes())
+
+        picture = Image.open(path).convert("RGB")
+        turn = chance.choice([None, *Image.Transpose])
+        if turn is not None:
+            picture = picture.transpose(turn)
+        scale = chance.choice(SCALES)
+        picture = picture.resize([round(side * scale) for side in picture.size], chance.choice(FILTERS))
+        picture.save(copy / f"{number}.jpg", quality=chance.choice(QUALITIES))
 
 
-photos, *others = sys.argv[1:]
-random.seed(1)
-files = random.sample(find_images([photos]), 1000)
-sources = [*files, *map(degraded, files)]
-for side in 32, 56, 168:
-    sets = find_copies(decode_images(sources, Preprocessing(side, side, 3)).images.numpy(), np.arange(2000))
-    print(f"Held at {side}: {np.mean(sets[:1000] == sets[1000:]):.1%} of 1,000 copies are found")
+def report_recall(photos):
+    with tempfile.TemporaryDirectory() as folder:
+        write_copies(photos, Path(folder))
+        for height, width in SIZES:
+            found = 0
+            for copies in load(folder, size=(height, width), val_fraction=0).duplicates.sets:
+                numbers = [Path(copy.name).stem for copy in copies]
+                found += len(numbers) - len(set(numbers))
+            print(f"Decoded at {height}×{width}: {found / COPIES:.1%} of {COPIES:,} copies are found")
 
-for data in others:
-    dataset = load_dataset(scan(data), DataOptions())
+
+def report_findings(data):
+    dataset = load(data)
+    groups = set(dataset.manifest.groups) - {None}
     pairs = list(dataset.duplicates.csv_rows())[1:]
-    print(f"{data}: {len(pairs)} pairs among {len(dataset.train.pixels):,} images", [row[:4:3] for row in pairs[:3]])
+    print(f"{data}: {len(groups):,} groups by {dataset.manifest.grouped_by}, and {len(pairs)} pairs of copies")
+    for image, _, _, copy, *_ in pairs:
+        print(f"  {image} = {copy}")
 
-clothes = torch.from_numpy(load_dataset(scan("fashion-mnist"), DataOptions()).train.pixels)
-print(f"Fashion-MNIST: {min(seconds(clothes.numpy()) for _ in range(3)):.2f} s")
-many = torch.cat([clothes, *(warp(clothes.float(), degrees).byte() for degrees in (-8, 8))]).numpy()
-many = many[np.random.default_rng(0).permutation(len(many))]
-for count in 20_000, 50_000, 100_000, 200_000:
-    print(f"{count:,} such images, some turned: {min(seconds(many[:count]) for _ in range(3)):.2f} s")
+
+def report_times(name, images):
+    def seconds(count):
+        started = time.process_time()
+        find_matches(images, np.arange(count), np.zeros(count, np.intp), lambda index, side: images[index])
+        return time.process_time() - started
+
+    times = ", ".join(f"{min(seconds(count), seconds(count)):.2f} s for {count:,}" for count in COUNTS)
+    print(f"{name}: {times}")
+
+
+def main(photos, *others):
+    report_recall(photos)
+    for data in others:
+        report_findings(data)
+
+    chance = np.random.default_rng(0)
+    clothes = torch.from_numpy(load("fashion-mnist").train.pixels)
+    tilted = [warp(clothes.float(), degrees).byte() for degrees in (-8, 8)]
+    report_times("Fashion-MNIST, some tilted", chance.permutation(torch.cat([clothes, *tilted]).numpy()))
+    noise = chance.integers(0, 8, (max(COUNTS), *clothes.shape[1:]), np.uint8)
+    report_times("One picture with noise, as from a fixed camera", clothes[0].numpy() // 2 + noise)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
