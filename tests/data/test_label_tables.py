@@ -122,6 +122,11 @@ def test_a_mistyped_cell_is_named_and_does_not_hide_its_column(root):
         scan(labelled(root, rows, ["path", *CLASSES]), Reading(multi_label=True))
 
 
+def test_a_column_that_gives_no_class_is_named(root):
+    file = labelled(root, [[1, 0, 2], [0, 1, 0], [1, 1, 2]], ["path", *CLASSES])
+    assert "the columns fern, moss, and not from reed" in said(scan(file, Reading(multi_label=True)))
+
+
 def test_minus_one_is_no_where_there_is_no_zero(root, noise):
     rows = [[1, -1, -1], [-1, 1, 1], [-1, -1, -1]]
     options = DataOptions(multi_label=True, val_fraction=0)

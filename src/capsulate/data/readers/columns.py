@@ -130,7 +130,9 @@ class Columns:
         is_one_hot = len(marked) > 1 and self._are_one_hot([cells[column] for column in marked])
         if is_one_hot or are_tags:
             chosen = marked if is_one_hot else tags
-            self.inferred.append(f"labels from the columns {self._some(chosen)}")
+            others = [] if is_one_hot else [column for column in cells if column not in chosen]
+            unused = f", and not from {self._some(others)}, whose cells are not yes or no" if others else ""
+            self.inferred.append(f"labels from the columns {self._some(chosen)}{unused}")
             return chosen
         if not likely and self.reading.rules.understands_tables:
             likely = [column for column in cells if _POSSIBLE_LABELS.fullmatch(self.keys[column])]
