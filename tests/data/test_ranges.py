@@ -105,6 +105,17 @@ def test_a_faint_signal_survives_resizing_the_cache_and_augmentation(monkeypatch
     torch.testing.assert_close(bright - dark, torch.full_like(dark, 3 / 65535), atol=1e-6, rtol=0)
 
 
+def test_frames_that_differ_by_less_than_a_byte_are_no_copies_and_a_mirrored_one_is():
+    random, labels = np.random.default_rng(0), np.arange(20) % 2
+    frames = (scenes(1, 32) * 250.0 + random.normal(0, 5, (20, 32, 32))).astype(np.uint16)
+    frames[labels == 1, 10:20, 10:20] += 60
+    assert not load((frames, labels)).duplicates.sets
+    frames, labels = thermal()
+    frames[3], frames[6] = frames[0], frames[0, :, ::-1]
+    [copies] = load((frames, labels)).duplicates.sets
+    assert {copy.name for copy in copies} == {"train/0", "train/3", "train/6"}
+
+
 def test_the_cache_tells_apart_all_that_changes_pixels(monkeypatch):
     stacks = scenes(12).reshape(6, 2, 16, 16)[..., :10]
     folder = write_classes("stacks", stacks, np.arange(6) % 2, lambda path, pages: write_dicom(f"{path}.dcm", pages))

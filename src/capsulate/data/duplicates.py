@@ -11,6 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from capsulate.data import format2_duplicates
+from capsulate.data.deep_copies import split_by_values
 from capsulate.data.draws import numbered
 from capsulate.data.formats.base import UnreadableImageError
 from capsulate.data.formats.quiet import quiet_decoders
@@ -94,6 +95,9 @@ def match_images(manifest: Manifest, pixels: NDArray[np.uint8], rows: Indices, p
     if manifest.reading.rules.confirms_duplicates:
         with quiet_decoders():
             found = find_matches(pixels, rows[used], numbered(manifest.labels_at(used)), read_original)
+            if preprocessing.is_deep:
+                copies = split_by_values(found.copies, lambda position: manifest.image(used[position]), preprocessing)
+                found = found._replace(copies=copies)
     else:
         sets = format2_duplicates.find_copies(pixels, rows[used])[rows[used]]
         found = Matches(sets, sets)

@@ -5,7 +5,6 @@ import os
 import threading
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from pathlib import Path
 from typing import IO
 
 from PIL import Image, UnidentifiedImageError
@@ -43,7 +42,8 @@ def open_image(source: str | os.PathLike[str] | bytes | Image.Image) -> Iterator
         elif isinstance(source, bytes):
             file = _reader(io.BytesIO(source), "", resources)
         elif os.path.isfile(source):  # noqa: PTH113 (a Path for each image is slow)
-            file = _reader(resources.enter_context(Path(source).open("rb")), name or "", resources)
+            stream = resources.enter_context(open(source, "rb"))  # noqa: PTH123
+            file = _reader(stream, name or "", resources)
         else:
             raise UnreadableImageError("there is no such file")
         file.header.require_within_limits()
