@@ -14,7 +14,6 @@ from PIL import Image
 
 import capsulate
 from capsulate.api import plan_run
-from capsulate.data import scan
 from capsulate.settings import choose_recipe, read_request
 from capsulate.training import loop
 from capsulate.training.trainer import Trainer
@@ -107,9 +106,7 @@ def lively_classifier(name="matrix", shape=(1, 22, 22), **options):
 
 def chosen(data=None, recipe=None, **settings):
     """The recipe that `train` would choose, before any image is decoded."""
-    request = read_request(recipe, {"data": data, **settings})
-    options = request.before_the_data()
-    return choose_recipe(request, scan(options.data, options)).recipe
+    return choose_recipe(*read_request(recipe, {"data": data, **settings}).scan()).recipe
 
 
 def planned(data=None, recipe=None, **settings):

@@ -8,7 +8,7 @@ from typing import Any
 from torch import nn
 
 from capsulate import console
-from capsulate.data import Data, Dataset, announce, scan
+from capsulate.data import Data, Dataset, announce
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike
 from capsulate.models.registry import with_backbone_argument
@@ -22,7 +22,7 @@ from capsulate.training import launch
 from capsulate.training.callbacks import Callback, checked
 from capsulate.training.devices import choose_device
 from capsulate.training.distributed import joined, process_count
-from capsulate.training.plan import Plan, load_data_to_train, make_plan
+from capsulate.training.plan import Plan, after_start, load_data_to_train, make_plan
 from capsulate.training.run import Run, require_unused
 from capsulate.validation import coerce, require
 
@@ -74,14 +74,13 @@ def plan_run(
 ) -> Plan:
     """Do all that comes before training: scan the data, choose the recipe, decode the images and build the model."""
     request = read_request(recipe, _with_data(settings, data), trunk)
-    options = request.before_the_data()
-    choose_device(options)  # which refuses one that is not here before anything is read
-    manifest = scan(options.data if data is None else data, options)
+    choose_device(request.before_the_data())  # which refuses one that is not here before anything is read
+    request, manifest = request.scan(data)
     announce(manifest.notices)
     choice = choose_recipe(request, manifest)
     choice.announce()
     fetch_backbone(choice.recipe)
-    dataset = load_data_to_train(choice.recipe, manifest, trunk)
+    dataset = after_start(load_data_to_train(choice.recipe, manifest, trunk), choice.recipe, request.start)
     announce(dataset.notices)
     return make_plan(choice.recipe, dataset, request.start, trunk)
 

@@ -4,7 +4,6 @@ from pathlib import Path
 from typing import Literal
 
 import capsulate
-from capsulate import console
 from capsulate.cli.flags import ReadingFlags, typed
 from capsulate.cli.inference import Others
 from capsulate.cli.output import say_json
@@ -19,6 +18,7 @@ def evaluate(
     others: Others = None,
     combine: Literal["probabilities", "scores"] = "probabilities",
     split: Literal["train", "val", "test"] | None = None,
+    include_training: bool = False,
     by: str | None = None,
     against: Path | None = None,
     out: Path | None = None,
@@ -34,6 +34,7 @@ def evaluate(
         others: Another model for an ensemble. May be repeated
         combine: Whether an ensemble averages probabilities, the default, or sums scores
         split: One of the data's own. Default: test, else val, else all images
+        include_training: Also score the images that the model was trained on, which are otherwise left out
         by: A column of the table, by whose values to split the results
         against: Another model, to test whether the two differ
         out: A folder for every prediction, the tables and the plots
@@ -46,20 +47,22 @@ def evaluate(
     require(not (out and out.is_file()), f"{out} is a file. Give a folder as --out.")
     predictor = capsulate.load(model, *others or (), combine=combine)
     rival = capsulate.load(against) if against else None
-    manifest = predictor.scan(data, split, typed(flags))
-    evaluation = predictor.evaluate_manifest(manifest)
-    parts = evaluation.by(by) if by else {}
-    comparison = changes = None
     if rival:
         is_same_task = rival.calibration.task.name == predictor.calibration.task.name
         require(is_same_task, "Only one of these models gives several labels. Compare models of one kind.")
-        with console.silenced():  # the same warnings again
-            comparison = evaluation.against(rival.evaluate_manifest(manifest), (str(model), str(against)))
+        require(
+            set(rival.classes) == set(predictor.classes),
+            "These models differ in their classes. Compare models of the same classes.",
+        )
+    images = predictor.images_to_score(data, split, include_training, typed(flags), [rival] if rival else [])
+    evaluation = predictor.score(images)
+    parts = evaluation.by(by) if by else {}
+    comparison = changes = None
+    if rival:
+        comparison = evaluation.against(rival.score(images, predictor.classes), (str(model), str(against)))
     if robustness:
         assert isinstance(predictor, capsulate.Classifier)
-        with console.silenced():
-            images = predictor.decode(manifest)[predictor.preprocessing]
-        changes = capsulate.robustness(predictor, images)
+        changes = capsulate.robustness(predictor, images[predictor.preprocessing])
     findings = Findings(evaluation, by, parts, comparison, changes)
     if out:
         findings.save(out)

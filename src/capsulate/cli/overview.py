@@ -29,18 +29,17 @@ def data(
         recipe: A shipped recipe's name, or a TOML file
         picture: The PNG file that shows what the network sees. Default: NAME-preview.png here
     """
-    from capsulate.data import announce, contact_sheet, scan
+    from capsulate.data import announce, contact_sheet
     from capsulate.settings import choose_recipe, read_request
-    from capsulate.training.plan import load_data
+    from capsulate.training.plan import after_start, load_data
 
     require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
     request = read_request(recipe, {"data": data, **typed(flags)})
-    options = request.before_the_data()
-    manifest = scan(options.data, options)
+    request, manifest = request.scan()
     announce(manifest.notices)
     choice = choose_recipe(request, manifest)
     choice.announce()
-    dataset = load_data(choice.recipe, manifest)
+    dataset = after_start(load_data(choice.recipe, manifest), choice.recipe, request.start)
     announce(dataset.notices)
 
     _say_counts(dataset)

@@ -112,6 +112,8 @@ class Dataset:
     redraw: Redraw | None = None
     notices: tuple[Notice, ...] = ()
     """What loading has to say. The notices of the scan are the manifest's."""
+    inherited: NDArray[np.int64] = field(default_factory=lambda: np.empty(0, np.int64))
+    """The signatures of the images on which the model to start from was trained."""
 
     @property
     def name(self) -> str:

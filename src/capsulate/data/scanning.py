@@ -92,7 +92,7 @@ def choose_split(manifest: Manifest, split: SplitName | None = None) -> Manifest
     if split is None:
         split = "test" if "test" in parts else "val" if "val" in parts else "train"
         if split == "train":
-            text = f"{manifest.source} has no test or validation split, so every image counts, also any trained on."
+            text = f"{manifest.source} has no test or validation split, so all its images are looked at."
             notices = note(text), *notices
     require(parts, f"No image of {manifest.source} has a label, so there is nothing to score.")
     split = coerce("split", split, SplitName)

@@ -5,13 +5,27 @@ picture can be rebuilt from it. It survives renaming, moving and a lossless chan
 """
 
 import hashlib
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from capsulate.data.dataset import Split
+from capsulate.data.dataset import Dataset, Split
 
 _SIGNATURE = np.dtype("<i8")
+
+
+class SeenImages(NamedTuple):
+    """The signatures of the images that a model has seen."""
+
+    trained: NDArray[np.int64]
+    """Those on which it was trained, or a model from which it started."""
+    validated: NDArray[np.int64]
+
+    @classmethod
+    def of(cls, dataset: Dataset) -> "SeenImages":
+        validated = signatures(dataset.val) if dataset.val else np.empty(0, np.int64)
+        return cls(np.union1d(signatures(dataset.train), dataset.inherited), validated)
 
 
 def signatures(split: Split) -> NDArray[np.int64]:

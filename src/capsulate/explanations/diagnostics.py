@@ -183,7 +183,7 @@ def _images(classifier: Classifier, data: Data | Split, split: SplitName | None,
     require(isinstance(classifier, Classifier), "Diagnostics look at one model, as `capsulate.load(RUN)` gives it.")
     require(limit is None or limit >= 1, f"limit must be at least 1, not {limit}.")
     if not isinstance(data, Split):
-        data = classifier.decode(classifier.scan(data, split))[classifier.preprocessing]
+        data = classifier.images_to_score(data, split)[classifier.preprocessing]
     return data if limit is None else data.at_most(limit)
 
 

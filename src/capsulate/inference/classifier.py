@@ -12,8 +12,10 @@ from torch import Tensor, nn
 
 from capsulate import console
 from capsulate.data import ImageSource, Preprocessing, Split
+from capsulate.data.signatures import SeenImages
 from capsulate.files import PathLike
 from capsulate.inference.folding import FoldedCopy, is_worth_folding
+from capsulate.inference.held_out import Reader
 from capsulate.inference.model_file import ModelFile, read_model, write_model
 from capsulate.inference.predictor import CHUNK, Predictor
 from capsulate.inference.scoring import infer
@@ -28,6 +30,8 @@ class Classifier(Predictor):
 
     model: Model
     preprocessing: Preprocessing
+    seen: SeenImages | None
+    """By which it recognises the images that it was trained and validated on, if its run recorded them."""
     source: Path | None
     """The model file or run folder from which it was opened."""
 
@@ -44,6 +48,7 @@ class Classifier(Predictor):
         self.preprocessing = preprocessing or Preprocessing(height, width, channels)
         self.calibration = Calibration(curve=Curve(float(temperature)))
         self.reading = {}
+        self.seen = None
         self.source = None
         self._folded: FoldedCopy | None = None
         are_distinct = len(set(self.classes)) == len(self.classes) == model.classes
@@ -57,13 +62,14 @@ class Classifier(Predictor):
         classifier = cls(contents.model, contents.classes, contents.preprocessing)
         classifier.calibration = contents.calibration
         classifier.reading = contents.reading
+        classifier.seen = contents.seen
         classifier.source = Path(path).absolute()
         if is_worth_folding(contents.model):
             classifier._folded = FoldedCopy(contents.model)
         return classifier
 
     def save(self, path: PathLike) -> None:
-        contents = ModelFile(self.model, self.classes, self.preprocessing, self.calibration, self.reading)
+        contents = ModelFile(self.model, self.classes, self.preprocessing, self.calibration, self.reading, self.seen)
         write_model(Path(path), contents, self.model.state_dict())
 
     @property
@@ -77,8 +83,8 @@ class Classifier(Predictor):
         self.calibration = replace(self.calibration, curve=curve)
 
     @property
-    def preprocessings(self) -> list[Preprocessing]:
-        return [self.preprocessing]
+    def readers(self) -> list[Reader]:
+        return [Reader(self.preprocessing, self.seen)]
 
     def infer(self, images: Tensor | Split, *, scaled: bool = False) -> ModelOutput:
         """Return the logits and embeddings of decoded images, or of `scaled` floats [N, *input_shape] in [0, 1]."""

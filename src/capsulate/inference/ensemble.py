@@ -10,6 +10,7 @@ from torch import Tensor
 from capsulate.data import Preprocessing, Split
 from capsulate.errors import CapsulateError
 from capsulate.inference.classifier import Classifier
+from capsulate.inference.held_out import Reader
 from capsulate.inference.predictor import Predictor
 from capsulate.tasks import Calibration, Curve, Decisions
 from capsulate.validation import coerce, require
@@ -50,8 +51,8 @@ class Ensemble(Predictor):
         require(len(tasks) == 1, "Only some of these models give several labels. Join one kind.")
 
     @property
-    def preprocessings(self) -> list[Preprocessing]:
-        return list(dict.fromkeys(member.preprocessing for member in self.members))
+    def readers(self) -> list[Reader]:
+        return [reader for member in self.members for reader in member.readers]
 
     def require_rejection(self) -> None:
         for member in self.members:

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from capsulate.data import Preprocessing
+from capsulate.data.signatures import SeenImages
 from capsulate.errors import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, build_model
@@ -21,6 +22,7 @@ from capsulate.upgrade import upgrade_model
 MODEL_FILE = "model.safetensors"  # in a run folder
 
 _FAMILIARITY = [f"familiarity/{name}" for name in Familiarity._fields]
+_SEEN = [f"seen/{name}" for name in SeenImages._fields]
 
 
 class ModelFile(NamedTuple):
@@ -29,6 +31,7 @@ class ModelFile(NamedTuple):
     preprocessing: Preprocessing
     calibration: Calibration
     reading: dict[str, Any]  # the options by which its training data was read
+    seen: SeenImages | None
 
 
 def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> None:
@@ -44,6 +47,8 @@ def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> 
     tensors = dict(weights)
     if contents.calibration.familiarity is not None:
         tensors |= zip(_FAMILIARITY, contents.calibration.familiarity, strict=True)
+    if contents.seen is not None:
+        tensors |= zip(_SEEN, map(torch.from_numpy, contents.seen), strict=True)
     write_tensors(path, "model", description, tensors)
 
 
@@ -76,8 +81,9 @@ def _assemble(description: dict[str, Any], tensors: dict[str, Tensor], trunk: nn
     preprocessing = Preprocessing.from_dict(description["preprocessing"])
     reading = Reading(**description["reading"]).reading()
     familiarity = Familiarity(*map(tensors.pop, _FAMILIARITY)) if _FAMILIARITY[0] in tensors else None
+    seen = SeenImages(*(tensors.pop(name).numpy() for name in _SEEN)) if _SEEN[0] in tensors else None
     calibration = Calibration.from_dict(description, familiarity)
     with torch.random.fork_rng(devices=[]):
         model = build_model(description["model"], preprocessing.input_shape, len(classes), options, trunk)
     model.load_state_dict(tensors)
-    return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading)
+    return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading, seen)

@@ -6,27 +6,26 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from capsulate import console
 from capsulate.data import (
     Data,
     ImageSource,
-    Manifest,
     Preprocessing,
     Split,
     SplitName,
     announce,
-    decode_split,
     scan_split,
 )
 from capsulate.evaluation import Evaluation, Predictions
+from capsulate.inference.held_out import Reader, images_to_score
 from capsulate.inference.sources import (
     OnUnreadable,
     decode_sources,
     is_one_image,
     path_of,
-    readable_by_all,
     single_images,
 )
 from capsulate.options.data import Reading
@@ -67,8 +66,13 @@ class Predictor(ABC):
 
     @property
     @abstractmethod
+    def readers(self) -> list[Reader]:
+        """How each of its models reads images, and which it has seen."""
+
+    @property
     def preprocessings(self) -> list[Preprocessing]:
         """Each way in which it reads an image, once."""
+        return list(dict.fromkeys(reader.preprocessing for reader in self.readers))
 
     @abstractmethod
     def decide(self, images: Mapping[Preprocessing, Tensor | Split]) -> Decisions:
@@ -110,37 +114,41 @@ class Predictor(ABC):
             return self._predictions(([image] for image in images), on_unreadable, reject)
         return self._predictions([images], on_unreadable, reject)
 
-    def evaluate(self, data: Data, split: SplitName | None = None, **reading: Any) -> Evaluation:
+    def evaluate(
+        self, data: Data, split: SplitName | None = None, *, include_training: bool = False, **reading: Any
+    ) -> Evaluation:
         """Score one of the data's own splits: by default test, else val, else all of its images.
 
         Args:
             data: As for `train`.
+            include_training: Whether to score images that the model was trained on. They count under `split="train"`.
             reading: `path_column`, `label_column`, `split_column`, `group` or `as_is`. By default those of its run.
         """
-        return self.evaluate_manifest(self.scan(data, split, reading))
+        return self.score(self.images_to_score(data, split, include_training, reading))
 
-    def scan(self, data: Data, split: SplitName | None = None, reading: Mapping[str, Any] = {}) -> Manifest:
-        """Return the manifest of the images that `evaluate` would score, and print what there is to say of them."""
+    def images_to_score(
+        self,
+        data: Data,
+        split: SplitName | None = None,
+        include_training: bool = False,
+        reading: Mapping[str, Any] = {},
+        rivals: Sequence["Predictor"] = (),
+    ) -> dict[Preprocessing, Split]:
+        """Return the images that `evaluate` scores, decoded for it and for any `rivals` that it is compared with."""
         options = {name: value for name, value in reading.items() if value is not None}
         from_mapping(Reading, options, "option")
         manifest = scan_split(data, split, options | self.calibration.task.settings, self.reading)
         announce(manifest.notices)
-        return manifest
+        readers = [reader for predictor in (self, *rivals) for reader in predictor.readers]
+        return images_to_score(manifest, readers, self.classes, include_training or split == "train")
 
-    def decode(self, manifest: Manifest) -> dict[Preprocessing, Split]:
-        """Return a manifest's images, labelled by these classes, and decoded under each of `preprocessings`."""
-        splits, notices = {}, []
-        for preprocessing in self.preprocessings:
-            splits[preprocessing], said = decode_split(manifest, preprocessing, self.classes)
-            notices += said
-        announce(notices)
-        return readable_by_all(splits)
-
-    def evaluate_manifest(self, manifest: Manifest) -> Evaluation:
-        """Score the images of a manifest, so that several models can be compared on one scan."""
-        splits = self.decode(manifest)
-        decisions = self.decide(splits)
-        split = splits[self.preprocessings[0]]
+    def score(self, images: Mapping[Preprocessing, Split], classes: Sequence[str] | None = None) -> Evaluation:
+        """Return the evaluation of decoded images. `classes` are those of their labels, if in another order."""
+        split = images[self.preprocessings[0]]
+        if classes is not None:
+            places = torch.tensor([self.classes.index(name) for name in classes])
+            split = replace(split, labels=self.calibration.task.renumber(split.labels, places, len(self.classes)))
+        decisions = self.decide(images)
         return Evaluation(Predictions.of(split, self.classes, decisions.labels, decisions.probabilities))
 
     def _predictions(

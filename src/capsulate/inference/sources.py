@@ -6,12 +6,11 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import torch
 from PIL import Image
 from torch import Tensor
 
 from capsulate import console
-from capsulate.data import Preprocessing, Skipped, Split, decode_images, find_images
+from capsulate.data import Preprocessing, Skipped, decode_images, find_images
 from capsulate.data.pixels import with_content_read
 from capsulate.errors import CapsulateError
 from capsulate.validation import require
@@ -76,18 +75,6 @@ def decode_sources(
         is_kept = [index not in reasons for index in result.kept]
         images[preprocessing] = result.images if all(is_kept) else result.images[is_kept]
     return images, kept
-
-
-def readable_by_all(splits: dict[Preprocessing, Split]) -> dict[Preprocessing, Split]:
-    """Return one manifest's images as each preprocessing decoded them, without those that any could not read."""
-    if len({split.names for split in splits.values()}) == 1:
-        return splits
-    names = set.intersection(*(set(split.names) for split in splits.values()))
-    require(names, "No image can be read by all of these models. They were trained on images of unlike kinds.")
-    return {
-        preprocessing: split.taken(torch.tensor([index for index, name in enumerate(split.names) if name in names]))
-        for preprocessing, split in splits.items()
-    }
 
 
 def path_of(source: object) -> str | None:

@@ -2,14 +2,17 @@
 
 import os
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from capsulate.data import Data, Manifest, scan
+from capsulate.data.groups import with_groups
 from capsulate.files import PathLike
 from capsulate.inference import Classifier
+from capsulate.options.data import UnfitOptionError
 from capsulate.options.matrix import LayerOptions, RoutingOptions
 from capsulate.options.parsing import Settings, parse_settings
 from capsulate.options.recipe import Recipe
@@ -38,6 +41,27 @@ class Request:
         # `finetune` can be judged only once the backbone is known.
         names = {field.name for field in fields(Recipe)} - {"finetune"}
         return Recipe(**{name: value for name, value in settings.items() if name in names})
+
+    def scan(self, data: Data | None = None) -> tuple["Request", Manifest]:
+        """Scan the data, which is the settings' unless it is given, with the start's reading options that fit it.
+
+        Returns the request with those options under its own, and the manifest.
+        """
+        is_replayed = "read_as_format" in self.asked  # a run's recipe, which already says how it read its data
+        remembered = dict(self.start.reading) if self.start and not is_replayed else {}
+        while True:
+            request = replace(self, layers=(remembered, *self.layers))
+            options = request.before_the_data()
+            try:
+                manifest = scan(options.data if data is None else data, options)
+                if "group" in remembered:
+                    with_groups(manifest, options.group)
+            except UnfitOptionError as error:
+                if error.option in self.asked or error.option not in remembered:
+                    raise
+                del remembered[error.option]
+            else:
+                return request, manifest
 
 
 def read_request(recipe: PathLike | None, flags: Mapping[str, Any], trunk: nn.Module | None = None) -> Request:

@@ -37,7 +37,7 @@ from capsulate.sweeps.sweep import SWEEP_FILE, Sweep
 from capsulate.training.devices import backend_of, thread_count, training_on
 from capsulate.training.distributed import Distributed
 from capsulate.training.feature_file import discard_features
-from capsulate.training.plan import Plan, load_data_to_train, make_plan
+from capsulate.training.plan import Plan, after_start, load_data_to_train, make_plan
 from capsulate.training.run import DUPLICATES_FILE, METRICS_FILE, require_unused
 from capsulate.training.state import Progress
 from capsulate.training.trainer import Trainer
@@ -60,7 +60,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
         its_own = {name: value for name, value in earlier.settings.items() if name != "data"}
         request = replace(request, layers=(its_own, *map(without_auto_backbone, request.layers)))
 
-    manifest = _find_images(out, earlier, request, data)
+    request, manifest = _find_images(out, earlier, request, data)
     choice = choose_recipe(request, manifest)
     base = choice.recipe
     require(not base.fold, "A sweep runs every fold. Leave out fold.")
@@ -71,6 +71,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     choice.announce()
     fetch_backbone(base)
     dataset = load_data_to_train(replace(base, fold=1 if base.folds else None), manifest)
+    dataset = after_start(dataset, base, request.start)
     announce(dataset.notices)
     require(dataset.val is not None, "A sweep compares on validation images, and there are none. Set --val-fraction.")
     description = _describe(earlier, base, dataset, threshold)
@@ -101,9 +102,10 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     return sweep
 
 
-def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data | None) -> Manifest:
-    """Return the sweep's list of images. Files that were added since it began are not on it.
+def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data | None) -> tuple[Request, Manifest]:
+    """Return the request as `Request.scan` does, and the sweep's list of images.
 
+    Files that were added since it began are not on it.
     Data that has moved, or that comes from memory again, is scanned anew, and must then have the same fingerprint.
     """
     options = request.before_the_data()
@@ -111,13 +113,15 @@ def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data 
     is_in_place = (
         earlier and isinstance(source, str | os.PathLike) and locate(source)[0] == earlier.settings.get("data")
     )
-    if is_in_place and (out / MANIFEST_FILE).exists():
+    remembered = request.start.reading if request.start else {}
+    if earlier and is_in_place and (out / MANIFEST_FILE).exists():
         manifest = read_manifest(out)
         console.notify(f"{out} goes on with the {len(manifest):,} images that it began with.")
-        return manifest
-    manifest = scan(source, options)
+        carried = {name: earlier.settings[name] for name in remembered if name in earlier.settings}
+        return replace(request, layers=(carried, *request.layers)), manifest
+    request, manifest = request.scan(data)
     announce(manifest.notices)
-    return manifest
+    return request, manifest
 
 
 def _store_manifest(out: Path, manifest: Manifest, base: Recipe) -> None:

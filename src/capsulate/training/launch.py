@@ -53,7 +53,7 @@ def start(
             pretrained_norms=[name for name, norm in norms_of(plan.model).items() if has_statistics(norm)],
             backbone=recipe.architecture.get("backbone_description"),
         )
-        state = State(progress, plan.model.state_dict())
+        state = State(progress, plan.model.state_dict(), inherited={"trained": torch.from_numpy(dataset.inherited)})
         is_same_data = distributed.from_main(lambda: progress.fingerprint) == progress.fingerprint
         require(is_same_data, "The processes have read different data. Give every machine the same copy.")
 
@@ -114,6 +114,8 @@ def resume(
             f"The images or labels of {dataset.source} have changed since this run began. "
             f"Put them back, or train on the new data with `--from {console.quoted(folder)}`.",
         )
+        if "trained" in state.inherited:
+            dataset = replace(dataset, inherited=state.inherited["trained"].numpy())
         plan = make_plan(recipe, dataset, trunk=trunk)
         with backend_of(recipe), thread_count(state.progress.threads):
             trainer = Trainer(plan, distributed)

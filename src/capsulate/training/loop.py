@@ -11,6 +11,7 @@ import torch
 
 from capsulate import console
 from capsulate.data import SplitName
+from capsulate.data.signatures import SeenImages
 from capsulate.evaluation import Predictions
 from capsulate.files import write_json
 from capsulate.inference.model_file import MODEL_FILE, ModelFile, write_model
@@ -48,6 +49,7 @@ class Loop:
         self.callbacks = list(callbacks)
         if self.recipe.tensorboard:
             self.callbacks.insert(0, to_tensorboard(folder))
+        self.seen = SeenImages.of(self.dataset)
         self.saved_at = time.monotonic()
         self.saved_epoch = self.progress.chosen_epoch
         self.is_slow_to_save = trainer.model.parameter_count() > _SLOW_TO_SAVE
@@ -185,7 +187,7 @@ class Loop:
     def _save_model(self) -> None:
         dataset, calibration = self.dataset, self.progress.calibration
         contents = ModelFile(
-            self.trainer.model, dataset.classes, dataset.preprocessing, calibration, self.recipe.reading()
+            self.trainer.model, dataset.classes, dataset.preprocessing, calibration, self.recipe.reading(), self.seen
         )
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = self.progress.chosen_epoch

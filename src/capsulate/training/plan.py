@@ -8,6 +8,8 @@ import torch
 from torch import nn
 
 from capsulate.data import Dataset, Manifest, Preprocessing, load_dataset
+from capsulate.data.earlier_split import with_earlier_split
+from capsulate.data.notices import warning
 from capsulate.inference import Classifier
 from capsulate.models import Model, build_model
 from capsulate.models.base import too_small
@@ -56,6 +58,18 @@ def load_data_to_train(recipe: Recipe, manifest: Manifest, trunk: nn.Module | No
                 require_room_for_step(model, math.ceil(min(batch_size, training_images) / process_count()))
 
     return load_dataset(manifest, recipe, _smallest_side(recipe), admit)
+
+
+def after_start(dataset: Dataset, recipe: Recipe, start: Classifier | None) -> Dataset:
+    """Return the dataset with the split of the model to start from carried over, if there is such a model."""
+    if start is None:
+        return dataset
+    if start.seen is None:
+        text = (
+            "The model to start from has no record of its training images. If any are here, accuracy may look too good."
+        )
+        return replace(dataset, notices=(*dataset.notices, warning(text)))
+    return with_earlier_split(dataset, start.seen, start.preprocessing, bool(recipe.limit or recipe.per_class))
 
 
 def make_plan(

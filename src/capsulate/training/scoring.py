@@ -6,6 +6,7 @@ import numpy as np
 
 from capsulate import console
 from capsulate.data import Dataset, Split, SplitName, leaked_images, rows_of
+from capsulate.data.signatures import seen
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.evaluation.statistics import measure
 from capsulate.models import ModelOutput
@@ -46,6 +47,8 @@ def metrics_of(split: SplitName, predictions: Predictions, dataset: Dataset, tas
         overall, _ = measure(predictions, with_intervals=False)
         metrics |= {key: overall[name].value for key, name in task.extra_metrics.items()}
     unseen = ~leaked_images(dataset.manifest, split)
+    if len(dataset.inherited):
+        unseen &= ~seen(dataset.splits[split], dataset.inherited)
     if not unseen.all() and (unseen & predictions.scored).any():
         metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen & predictions.scored].mean())
     return {f"{split}_{key}": value for key, value in metrics.items()}

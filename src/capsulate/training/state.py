@@ -12,7 +12,7 @@ from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.tasks import Calibration
 from capsulate.upgrade import upgrade_state
 
-_PARTS = "weights", "best", "optimizer"
+_PARTS = "weights", "best", "optimizer", "inherited"
 
 
 class Epoch(NamedTuple):
@@ -53,6 +53,8 @@ class State:
     weights: dict[str, Tensor]
     best: dict[str, Tensor] = field(default_factory=dict)  # the weights of the chosen epoch
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "<moment>/<parameter>"
+    # Under "trained", the signatures of the images on which the model to start from was trained.
+    inherited: dict[str, Tensor] = field(default_factory=dict)
 
     def write(self, path: Path) -> None:
         tensors = {f"{part}/{name}": tensor for part in _PARTS for name, tensor in getattr(self, part).items()}
