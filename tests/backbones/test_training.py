@@ -12,6 +12,7 @@ import capsulate
 from capsulate import CapsulateError
 from capsulate.models.backbone import Backbone
 from capsulate.models.linear_probe import Probe
+from capsulate.tasks import MULTICLASS
 from capsulate.training.trainer import Trainer
 
 IMAGES, TRAINING, PROBED = 87, 66, 1  # the last for the estimate of memory
@@ -38,7 +39,7 @@ def test_the_probe_is_penalised_logistic_regression():
         return features.double().numpy() @ flat[:15].reshape(5, 3) + flat[15:]
 
     best = minimize(lambda x: 1.5 * x[:15] @ x[:15] - log_softmax(logits(x), 1)[range(30), labels].sum(), np.zeros(18))
-    (probe := Probe(5, 3)).solve(features, labels, torch.ones(30))
+    (probe := Probe(5, 3)).solve(features, labels, torch.ones(30), MULTICLASS)
     np.testing.assert_allclose(probe(features).softmax(1).detach(), softmax(logits(best.x), 1), atol=1e-3)
 
 

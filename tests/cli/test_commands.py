@@ -167,12 +167,11 @@ def test_no_name_splits_a_row_or_turns_the_text_round(command, trained, photos):
     ("flags", "spare"),
     [
         ("--spare-class", True),
-        ("--spare-class true", True),
-        ("--spare-class False", False),
+        ("--no-spare-class", False),
         ("--spare-class=true", True),
     ],
 )
-def test_spare_class_is_a_switch_that_may_take_a_value(command, photos, flags, spare):
+def test_spare_class_is_a_switch(command, photos, flags, spare):
     small = as_flags(SMALL["capsnet"] | {"model": "capsnet", "epochs": 1, "decoder": "none", "out": "run"})
     assert command("train", photos, "--no-report", *flags.split(), *small).status == 0
     assert capsulate.Run("run").recipe.spare_class is spare

@@ -124,5 +124,5 @@ def test_the_report_leads_with_the_test_split_and_loads_in_a_browser_without_err
         assert page.locator("img[alt='Where the model looked']").count() > 1 and page.locator("i").count() == 0
         headings = page.locator("h2").all_inner_texts()
     assert not events
-    assert headings[0] == "Figures test split" and "Right answers validation split" in headings
+    assert headings[0] == "Metrics test split" and "Right answers validation split" in headings
     assert all(re.search("test|validation", each) for each in headings)

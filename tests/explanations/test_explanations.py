@@ -24,7 +24,7 @@ def cluttered(count, seed):
 
 
 def test_the_peak_is_on_the_digit_and_depends_on_the_weights():
-    settings = {"trunk_widths": (8, 24, 32), "types": (4, 8), "padding": 1, "epochs": 4, "report": False}
+    settings = {"trunk_widths": (8, 24, 32), "types": (4, 8), "padding": 1, "epochs": 4, "inset": 0, "report": False}
     classifier = capsulate.load(capsulate.train(cluttered(1200, 0)[:2], **settings))
     images, labels, boxes = cluttered(80, 1)
     trained = capsulate.explain(classifier, list(images))

@@ -39,7 +39,7 @@ def test_it_is_a_standardised_distance_over_the_probability_and_keeps_95_percent
         torch.randn(200, 3, generator=generator).softmax(1),
         torch.randn(200, 5, generator=generator),
     )
-    found = Familiarity.fitted(features + labels[:, None], labels, (probabilities, others))(probabilities, others)
+    found = Familiarity.fit(features + labels[:, None], labels, probabilities, others)(probabilities, others)
     means = np.stack([features[labels == each].mean(0) + each for each in range(3)])
     variances = np.mean([features[labels == each].numpy().var(0) for each in range(3)], 0)
     strange = [

@@ -31,19 +31,19 @@ def test_frames_are_answered_as_they_arrive():
 def test_threads_that_overlap_leave_warnings_as_they_were(capsys, monkeypatch):
     """The first thread ends while the second is scoring."""
     classifier, inside, done = small_classifier(), threading.Event(), threading.Event()
-    logits, filters = classifier.model.logits, list(warnings.filters)
+    forward_head, filters = classifier.model.forward_head, list(warnings.filters)
     second = threading.Thread(target=classifier.predict, args=[FRAME])
 
-    def overlapping(images):
+    def overlapping(features):
         if threading.current_thread() is second:
             inside.set()
             done.wait(60)
         else:
             second.start()
             inside.wait(60)
-        return logits(images)
+        return forward_head(features)
 
-    monkeypatch.setattr(classifier.model, "logits", overlapping)
+    monkeypatch.setattr(classifier.model, "forward_head", overlapping)
     classifier.predict(FRAME)
     console.warn("meanwhile")
     done.set()

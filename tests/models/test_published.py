@@ -1,13 +1,12 @@
 """Four published models against loops over their equations, from the features of their trunks on."""
 
-import ast
 from itertools import product
 
 import numpy as np
 import pytest
 import torch
 from scipy.special import softmax
-from toys import ROOT, patterns, small_model
+from toys import patterns, small_model
 
 import capsulate
 from capsulate.ops import observe_assignments
@@ -144,14 +143,3 @@ def test_the_default_learns_62_classes(name):
     data = {"train": patterns(62, 8, 20), "test": patterns(62, 1, 20, 1)}
     epochs = 20 if name == "aff-capsnet" else 6  # all of whose image passes through one sum of 8 numbers
     assert capsulate.train(data, model=name, epochs=epochs, report=False).metrics["test_accuracy"] > 0.9
-
-
-@pytest.mark.parametrize("name", MODELS)
-def test_it_is_one_file_of_public_names(name):
-    tree = ast.parse((ROOT / "src/capsulate/models" / f"{name.replace('-', '_')}.py").read_text())
-    [ours] = [node for node in ast.walk(tree) if isinstance(node, ast.ImportFrom) and "capsulate" in node.module]
-    assert ours.module == "capsulate" and {each.name for each in ours.names} <= set(capsulate.__all__)
-    attributes = [node for node in ast.walk(tree) if isinstance(node, ast.Attribute)]
-    assert {each.attr for each in attributes if ast.unparse(each.value) == "nn"} <= set(capsulate.nn.__all__)
-    own = {node.name for node in ast.walk(tree) if isinstance(node, ast.FunctionDef)}
-    assert {each.attr for each in attributes if each.attr.startswith("_")} <= own

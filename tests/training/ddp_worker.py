@@ -13,7 +13,7 @@ from capsulate.training.distributed import Distributed, joined, restarts
 from capsulate.training.trainer import Trainer
 
 
-def gradients(data, peers):
+def gradients(data, distributed):
     """By model, after two steps on uneven shares with BatchNorm frozen. A lost gradient stops the second."""
     found = {}
     cases = {
@@ -24,13 +24,13 @@ def gradients(data, peers):
     for label, (name, options) in cases.items():
         trainer = Trainer(
             planned(data, model=name, rotate=10, **SMALL[name], **options),
-            peers,
+            distributed,
         )
         trainer.model.eval()
         for step in range(2):
             trainer.train_step(torch.arange(step, step + 7), step, 0.0)
         found[label] = {key: each.grad for key, each in trainer.parameters.items()}
-        found[label]["logits"] = trainer.evidence(trainer.plan.dataset.test).logits
+        found[label]["logits"] = trainer.infer(trainer.plan.dataset.test).logits
     return found
 
 
@@ -38,7 +38,7 @@ def die_once():
     learn = Trainer.train_step
 
     def dying(trainer, batch, step, rate):
-        if (trainer.peers.rank, step, restarts()) == (1, 12, 0):
+        if (trainer.distributed.rank, step, restarts()) == (1, 12, 0):
             os.kill(os.getpid(), signal.SIGKILL)
         return learn(trainer, batch, step, rate)
 
@@ -71,6 +71,6 @@ if __name__ == "__main__":
             os.environ["TORCHELASTIC_RESTART_COUNT"] = "0"
         die_once()
         main(sys.argv[2:])
-    with joined() as peers:
-        results = gradients(sys.argv[2], peers)
-        torch.save({"peers": results, "alone": gradients(sys.argv[2], Distributed())}, f"{peers.rank}.pt")
+    with joined() as distributed:
+        results = gradients(sys.argv[2], distributed)
+        torch.save({"distributed": results, "alone": gradients(sys.argv[2], Distributed())}, f"{distributed.rank}.pt")

@@ -47,7 +47,7 @@ def test_progress_counts_towards_the_end_that_comes_first(photos, rates, monkeyp
 @pytest.mark.parametrize("saves", range(1, 11))
 def test_a_resumed_run_uses_only_the_time_that_is_left(photos, rates, monkeypatch, saves):
     alone = capsulate.train(photos, **SETTINGS, minutes=0.125)
-    countdown, save = iter(range(saves - 1, -99, -1)), loop.Loop._save_state
+    countdown, save = iter(range(saves - 1, -99, -1)), loop.Loop._save
 
     def dying(self):
         save(self)
@@ -55,7 +55,7 @@ def test_a_resumed_run_uses_only_the_time_that_is_left(photos, rates, monkeypatc
             raise SystemExit
 
     monkeypatch.setattr(loop, "SECONDS_BETWEEN_SAVES", -1)
-    monkeypatch.setattr(loop.Loop, "_save_state", dying)
+    monkeypatch.setattr(loop.Loop, "_save", dying)
     with pytest.raises(SystemExit):
         capsulate.train(photos, **SETTINGS, minutes=0.125, out="run")
     resumed = capsulate.resume("run", report=False)

@@ -66,7 +66,7 @@ def test_a_kill_during_any_write(photos, left_alone, monkeypatch):
                 resumed += 1
         else:
             break
-    assert resumed == number - 3 >= 20  # the first three writes fill a folder that has yet to appear
+    assert resumed == number - 4 >= 20  # the first four writes fill a folder that has yet to appear
 
 
 def test_a_full_disk_leaves_the_last_good_files(photos, left_alone, monkeypatch):
@@ -104,8 +104,12 @@ def test_ctrl_c_saves_and_says_how_to_go_on(interrupted, left_alone, command):
 def test_moved_data_is_found_again_and_changed_data_is_refused(interrupted, left_alone):
     Path("photos").rename("moved")
     Path("moved/train/cat/0.png").rename("kept.png")
+    with pytest.raises(CapsulateError, match=r"has lost 1 of this run's images, such as .*0\.png"):
+        capsulate.resume("my run", data="moved")
+    shutil.copy("moved/test/cat/0.png", "moved/train/cat/0.png")
     with pytest.raises(CapsulateError, match="have changed"):
         capsulate.resume("my run", data="moved")
+    Path("moved/train/cat/0.png").rename("moved/train/cat/added later.png")
     Path("kept.png").rename("moved/train/cat/0.png")
     assert outcome(capsulate.resume("my run", data="moved", report=False)) == left_alone
 

@@ -70,14 +70,14 @@ def test_the_model_is_that_of_the_best_epoch(photos, monkeypatch):
     settings = {"schedule": "constant", "warmup": 0, "epochs": 6}
     second = train(photos, **settings | {"epochs": 2})
     assert second.metrics["chosen_epoch"] == 2
-    calls, evidence = [], Trainer.evidence
+    calls, infer = [], Trainer.infer
 
     def spoiled(trainer, split):
         calls.append(1)
-        found = evidence(trainer, split)
+        found = infer(trainer, split)
         return found._replace(logits=-torch.eye(3)[split.labels]) if len(calls) in (3, 4) else found
 
-    monkeypatch.setattr(Trainer, "evidence", spoiled)
+    monkeypatch.setattr(Trainer, "infer", spoiled)
     run = train(photos, **settings, patience=3 - (second.history[0].val_accuracy < second.history[1].val_accuracy))
     assert (run.metrics["stopped"], run.metrics["epochs"], run.metrics["chosen_epoch"]) == ("patience", 4, 2)
     assert weights_of(run) == weights_of(second)
@@ -188,7 +188,7 @@ def test_predicting_one_class_gets_a_warning(capsys):
 @pytest.mark.parametrize(
     ("settings", "remedy"),
     [
-        ({"size": 600, "batch_size": 64, "types": (32, 32, 32)}, "smaller --batch-size"),
+        ({"size": 600, "preset": "none", "batch_size": 64, "types": (32, 32, 32)}, "smaller --batch-size"),
         ({"model": "capsnet", "size": 300, "trunk_widths": 8, "types": 32, "trunk": None}, "smaller --size"),
     ],
 )
@@ -230,9 +230,9 @@ def test_training_leaves_the_callers_random_numbers_alone(photos):
 
 def test_a_step_too_large_is_refused_before_any_image_is_decoded(photos, monkeypatch):
     monkeypatch.setenv("CAPSULATE_MEMORY_GB", "2")
-    monkeypatch.setattr("capsulate.data.loading.hold", lambda *_: pytest.fail("It began to decode."))
+    monkeypatch.setattr("capsulate.data.loading.decode_manifest", lambda *_: pytest.fail("It began to decode."))
     with pytest.raises(CapsulateError, match="A batch of 16 images of 2048×2048"):
-        train(photos, size=2048)
+        train(photos, size=2048, preset="none")
 
 
 def test_a_path_that_a_recipe_cannot_hold_is_refused(photos, command):

@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import Any, ClassVar, NamedTuple, Self
 
+import torch
 from torch import Tensor, nn
 
 from capsulate.errors import CapsulateError
@@ -143,6 +144,12 @@ class Model(nn.Module, ABC):
     def cacheable_trunk(self) -> nn.Module | None:
         """Return the module on which `forward_features` depends, if training needs nothing else of the images."""
         return None
+
+    @torch.no_grad()
+    def feature_shape(self) -> tuple[int, ...]:
+        """Return the shape of one image's features. This may set the model to evaluation mode."""
+        blank = next(self.parameters()).new_zeros(1, *self.input_shape)
+        return tuple(self.eval().forward_features(blank).shape[1:])
 
     def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
         """Solve, before training, whatever can be solved from a frozen trunk's features. `draw` takes a count."""

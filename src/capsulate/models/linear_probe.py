@@ -1,5 +1,6 @@
 """Logistic regression on a frozen backbone: a control in itself, and what the other heads refine."""
 
+import math
 from abc import abstractmethod
 from collections.abc import Callable
 from dataclasses import replace
@@ -118,6 +119,9 @@ class LinearProbe(TrunkAndHead):
         if not backbone.mean.is_meta:
             backbone.load_pretrained()
         return cls(input_shape, classes, replace(options, backbone=name, backbone_description=description), backbone)
+
+    def feature_shape(self) -> tuple[int, ...]:
+        return 1 + math.prod(self.trunk.grid), self.trunk.width
 
     def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
         self.centring.fit(torch.cat(list(draw(_IMAGES_FOR_CENTRING).batches)))

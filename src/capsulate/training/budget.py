@@ -8,12 +8,12 @@ from torch import Tensor
 
 from capsulate.memory import machine_memory, require_memory
 from capsulate.models import Model
+from capsulate.nn import VectorClassCapsules
 
 _BYTES_PER_PARAMETER = 4 * 12  # weight, gradient, two moments and the best weight, and copies of them while saving
 _BYTES_PER_FROZEN_PARAMETER = 4 * 6
 _PEAK_OVER_SAVED = 2  # the backward pass holds gradients beside what the forward pass saved
-_TRIAL_IMAGES = 4  # with fewer, dynamic routing would take the reference, unlike in a real step
-_SMALL_TRIAL_PIXELS = 128**2
+_IMAGES_FOR_THE_VECTOR_KERNEL = 4  # with fewer, dynamic routing would take the reference
 
 
 def device_memory(device: torch.device) -> float:
@@ -45,7 +45,8 @@ def step_memory(model: Model, batch_size: int) -> float:
         saved[tensor.untyped_storage().data_ptr()] = tensor.untyped_storage().nbytes()
         return tensor.detach()
 
-    count = min(batch_size, _TRIAL_IMAGES) if math.prod(trial_size) <= _SMALL_TRIAL_PIXELS else 1
+    routes_vectors = any(isinstance(module, VectorClassCapsules) for module in model.modules())
+    count = min(batch_size, _IMAGES_FOR_THE_VECTOR_KERNEL) if routes_vectors else 1
     images = parameters[0].new_zeros(count, channels, *trial_size)
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(note, lambda tensor: tensor):
         loss = model.eval().loss(images, images.new_zeros(count, dtype=torch.int64))

@@ -122,8 +122,7 @@ class FeatureLoader:
             return self.file.rows(batches(), encode)
 
 
-@torch.no_grad()
-def open_feature_file(plan: Plan, device: torch.device, folder: Path) -> FeatureFile | None:
+def open_feature_file(plan: Plan, folder: Path) -> FeatureFile | None:
     """Return the file for the features of the plan's trunk, or None if they cannot be cached or are too large.
 
     Its name depends on all that decides the features and on nothing else, so that a sweep's heads share it.
@@ -131,7 +130,7 @@ def open_feature_file(plan: Plan, device: torch.device, folder: Path) -> Feature
     model, trunk = plan.model, plan.model.cacheable_trunk()
     if trunk is None:
         return None
-    shape = model.eval().forward_features(torch.zeros(1, *model.input_shape, device=device)).shape[1:]
+    shape = model.feature_shape()
     if math.prod(shape) > _MOST_CACHED_VALUES:
         return None
     description = {
@@ -145,4 +144,4 @@ def open_feature_file(plan: Plan, device: torch.device, folder: Path) -> Feature
     if plan.dataset.preprocessing.is_deep:
         description["features"] = dtype.name
     tensors = trunk.state_dict(prefix="trunk.") | model.standardize.state_dict(prefix="standardize.")
-    return FeatureFile(folder, checksum(description, tensors), tuple(shape), dtype)
+    return FeatureFile(folder, checksum(description, tensors), shape, dtype)

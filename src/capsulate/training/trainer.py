@@ -108,7 +108,7 @@ class Trainer:
         has_head_to_fit = self.plan.recipe.finetune and not progress.solved
         if not (self.is_trunk_frozen(progress) or has_head_to_fit):
             return
-        file = open_feature_file(self.plan, self.device, folder)
+        file = open_feature_file(self.plan, folder)
         if file is None:
             return
         self.loader = loader = FeatureLoader(self.plan, self.device, self.distributed, file)
