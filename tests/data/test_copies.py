@@ -9,6 +9,8 @@ import torch
 from layouts import CLASSES, class_folders
 from PIL import Image
 from scenes import part, save, scene
+from scipy.sparse import coo_array
+from scipy.sparse.csgraph import connected_components
 from scipy.spatial.distance import pdist, squareform
 from sklearn.datasets import load_sample_images
 from sources import load_source
@@ -16,7 +18,7 @@ from toys import QUICK, as_flags
 
 import capsulate
 from capsulate.data import DataOptions
-from capsulate.data.near_duplicates import find_matches
+from capsulate.data.near_duplicates import components, find_matches
 from capsulate.data.neighbours import close_pairs
 
 
@@ -129,6 +131,13 @@ def test_only_images_with_a_lookalike_are_read_again_and_no_crowd_is():
     assert sorted(read) == [7, 30]
     assert len(set(matches.copies)) == len(images) - 1
     assert len(set(matches.lookalikes[31:])) == 1
+
+
+@pytest.mark.parametrize("pairs", [0, 40, 150, 400])
+def test_components_are_numbered_as_by_scipy(pairs):
+    first, second = np.random.default_rng(pairs).integers(0, 300, (2, pairs))
+    links = coo_array((np.ones(pairs), (first, second)), (300, 300))
+    assert components(300, first, second).tolist() == connected_components(links, directed=False)[1].tolist()
 
 
 def test_close_pairs_are_those_of_an_exhaustive_search():

@@ -29,6 +29,7 @@ _PLACE = re.compile(
 )
 _MOST_LEADING_FIELDS = 3
 _MOST_TRAILING_FIELDS = 2
+_NAMES_TO_JUDGE_BY = 1000
 _LEAST_STEMS = 5  # fewer are sources or kinds, unless the names speak of clips
 
 _THUMBNAIL_SIDE = 8
@@ -68,9 +69,11 @@ def find_clips(
     units = np.arange(len(names)) if copies is None else copies
     points = None
     for stems in _proposals([name.casefold() for name in names]):
+        numbers, texts = _numbered(stems)
+        if len(np.unique(labels * (len(texts) + 1) + numbers)) == len(np.unique(labels)):  # The stems are the classes.
+            continue
         if points is None:
             points = thumbnails(pixels, rows, _THUMBNAIL_SIDE).reshape(len(rows), -1)
-        numbers, texts = _numbered(stems)
         are_numbered = np.array([_is_numbered(text) for text in texts])
 
         # A coarser cut has to convince by itself, so each clip that is known already counts as one image.
@@ -89,30 +92,38 @@ def _proposals(names: list[str]) -> list[Stems]:
     """Return the ways to cut the names that might give clips, the finest first. A stem of one file is None."""
     folders, _, files = zip(*(name.rpartition("/") for name in names), strict=True)
     files = tuple(file.rpartition(".")[0] or file for file in files)
-    speaks_of_clips = any(_CLIP.search(name) or _OF_A_CLIP.search(name) for name in names[:: len(names) // 100 + 1])
-    file_counts = Counter(files)
+    sample = names[:: len(names) // _NAMES_TO_JUDGE_BY + 1]
+    speaks_of_clips = any(_CLIP.search(name) or _OF_A_CLIP.search(name) for name in sample)
+    least_stems = 2 if speaks_of_clips else _LEAST_STEMS
+    has_namesakes = len(set(files)) < len(files)
     proposals: dict[bytes, Stems] = {}
-    for cut in _cuts(names, folders, files):
+    for cut in _cuts(names, folders, files, speaks_of_clips):
         repeated = {stem for stem, count in Counter(cut).items() if count > 1 and stem and not _PLACE.search(stem)}
-        if len(repeated) < (2 if speaks_of_clips else _LEAST_STEMS):
+        if len(repeated) < least_stems:
             continue
         stems = [stem if stem in repeated else None for stem in cut]
-        if cut is not folders and len(file_counts) < len(files):
+        if cut is not folders and has_namesakes:
             stems = _apart_where_numbers_restart(stems, folders, files)
         proposals.setdefault(_numbered(stems)[0].tobytes(), stems)
     return sorted(proposals.values(), key=lambda stems: len(set(stems)) + stems.count(None), reverse=True)
 
 
-def _cuts(names: list[str], folders: Sequence[str], files: Sequence[str]) -> Iterator[Sequence[str]]:
+def _cuts(
+    names: list[str], folders: Sequence[str], files: Sequence[str], speaks_of_clips: bool
+) -> Iterator[Sequence[str]]:
     """Yield a stem for each file, in one way after another. It is empty where that way finds none."""
     yield folders
+    if speaks_of_clips:
+        yield [match[0] if match else "" for match in map(_CLIP.search, names)]
+    without_counters = [file.rstrip("0123456789") for file in files]
+    yield without_counters
+    if len(set(without_counters)) == 1:  # as from a camera, which leaves nothing else to cut
+        return
     ends = [[field.end() for field in _FIELD.finditer(file)] for file in files]
     positions = [*range(_MOST_LEADING_FIELDS), *range(-2, -2 - _MOST_TRAILING_FIELDS, -1)]
     for position in positions:
         fields = position + 2 if position >= 0 else -position
         yield [file[: own[position]] if len(own) >= fields else "" for file, own in zip(files, ends, strict=True)]
-    yield [file.rstrip("0123456789") for file in files]
-    yield [match[0] if match else "" for match in map(_CLIP.search, names)]
 
 
 def _apart_where_numbers_restart(stems: Stems, folders: Sequence[str], files: Sequence[str]) -> Stems:

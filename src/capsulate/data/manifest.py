@@ -7,6 +7,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal, TypeAlias, TypeVar
 
@@ -107,8 +108,15 @@ class Manifest:
 
     def indices(self, split: SplitName | None = None) -> Indices:
         """Return the positions of the images that are used, in one split or in any."""
-        entries = enumerate(zip(self.splits, self.left_out, strict=True))
-        return np.array([index for index, (own, why) in entries if why is None and split in (None, own)], np.intp)
+        numbers = self._split_numbers
+        return np.flatnonzero(numbers >= 0 if split is None else numbers == SPLITS.index(split))
+
+    @cached_property
+    def _split_numbers(self) -> Indices:
+        """[N]: each image's position in `SPLITS`, or -1 if it is left out."""
+        numbers = {split: number for number, split in enumerate(SPLITS)}
+        entries = zip(self.splits, self.left_out, strict=True)
+        return np.array([numbers[split] if why is None else -1 for split, why in entries], np.intp)
 
     def parts(self) -> dict[SplitName, Indices]:
         """Return `indices` for each split that has images, in the order train, val, test."""

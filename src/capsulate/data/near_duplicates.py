@@ -8,7 +8,6 @@ Each step passes fewer pairs to a dearer one:
 3. The two images are read again at their own size, where `confirmation.py` looks for what tells them apart.
 """
 
-import hashlib
 import math
 from collections import Counter
 from collections.abc import Callable
@@ -90,7 +89,9 @@ def find_matches(
     """
     distinct, representatives = _distinct(pixels, rows)
     coarse = _grey_thumbnails(pixels, rows[distinct])
-    proposed = close_pairs(_without_orientation(coarse), _COARSE_ERROR * _COARSE_SIDE)
+    batches = np.array_split(coarse, 4 * coarse.size // VALUES_AT_ONCE + 1)  # which stay in the processor's cache
+    points = np.concatenate([_without_orientation(batch) for batch in batches])
+    proposed = close_pairs(points, _COARSE_ERROR * _COARSE_SIDE)
     first, second = distinct[proposed.first], distinct[proposed.second]
 
     turns = _best_turns(coarse, proposed.first, proposed.second)
@@ -111,22 +112,26 @@ def find_matches(
     return Matches(copies[representatives], lookalikes[representatives])
 
 
-def components(count: int, first: NDArray[Any], second: NDArray[Any]) -> Rows:
-    """Return a number for each of `count` things, which it shares with all that these pairs join it to."""
-    from scipy.sparse import coo_array, csgraph
+def components(count: int, first: Rows, second: Rows) -> Rows:
+    """Return a number for each of `count` things, which it shares with all that these pairs join it to.
 
-    links = coo_array((np.ones(len(first), bool), (first, second)), (count, count))
-    return np.asarray(csgraph.connected_components(links, directed=False)[1], np.intp)
+    The numbers are those of SciPy's `connected_components`, whose import would add a sixth to loading Fashion-MNIST.
+    """
+    roots = np.arange(count)
+    while (roots[first] != roots[second]).any():
+        np.minimum.at(roots, np.maximum(roots[first], roots[second]), np.minimum(roots[first], roots[second]))
+        while (roots != roots[roots]).any():
+            roots = roots[roots]
+    return np.unique(roots, return_inverse=True)[1]
 
 
 def _distinct(pixels: NDArray[np.uint8], rows: Rows) -> tuple[Rows, Rows]:
     """Return the indices of the images that equal no earlier one, and for each image the first that it equals."""
-    first_with_digest: dict[bytes, int] = {}
+    first_with_hash: dict[int, int] = {}  # At 64 bits, a clash among a million images has odds of 1 in 30 million.
     representatives = [
-        first_with_digest.setdefault(hashlib.sha256(pixels[row].tobytes()).digest(), index)
-        for index, row in enumerate(rows.tolist())
+        first_with_hash.setdefault(hash(pixels[row].tobytes()), index) for index, row in enumerate(rows.tolist())
     ]
-    return np.array(list(first_with_digest.values()), np.intp), np.array(representatives, np.intp)
+    return np.array(list(first_with_hash.values()), np.intp), np.array(representatives, np.intp)
 
 
 def _grey_thumbnails(pixels: NDArray[np.uint8], rows: Rows) -> Levels:
@@ -146,10 +151,12 @@ def _without_orientation(coarse: Levels) -> Levels:
     spectra = coarse.reshape(len(coarse), -1) @ np.kron(cosines, cosines).astype(np.float32).T
 
     rows, columns = np.divmod(np.arange(_COARSE_SIDE**2), _COARSE_SIDE)
-    np.abs(spectra, out=spectra, where=(rows % 2 == 1) | (columns % 2 == 1))
-    transposed = spectra[:, columns * _COARSE_SIDE + rows]
-    points: Levels = np.where(rows < columns, np.minimum(spectra, transposed), np.maximum(spectra, transposed))
-    return points
+    mirrored = spectra * np.where((rows % 2 == 1) | (columns % 2 == 1), -1, 1).astype(np.float32)
+    unsigned = np.maximum(spectra, mirrored)
+    transposed = unsigned.take(columns * _COARSE_SIDE + rows, axis=1)
+    greater = np.maximum(unsigned, transposed).compress(rows >= columns, axis=1)
+    lesser = np.minimum(unsigned, transposed).compress(rows < columns, axis=1)
+    return np.concatenate([greater, lesser], axis=1)
 
 
 def _best_turns(coarse: Levels, first: Rows, second: Rows) -> Rows:
@@ -202,13 +209,11 @@ def _errors_of_lookalikes(first: Levels, second: Levels) -> Levels:
 
 def _confirm(pairs: _Pairs, read_original: ReadOriginal) -> NDArray[np.bool_]:
     """Return which pairs are copies at their own size. A pair that others have joined already is not read again."""
-    from scipy.cluster.hierarchy import DisjointSet
-
     side = math.isqrt(_PIXELS_TO_CONFIRM // len(pairs.first))
     side = min(max(side, _LEAST_CONFIRMING_SIDE), _MOST_CONFIRMING_SIDE)
     read = lru_cache(_ORIGINALS_KEPT)(read_original)
     images = np.union1d(pairs.first, pairs.second)
-    joined = DisjointSet(images.tolist())
+    copies_of = {image: {image} for image in images.tolist()}
     refusals: Counter[int] = Counter()
     is_copy = np.zeros(len(pairs.first), bool)
 
@@ -216,13 +221,15 @@ def _confirm(pairs: _Pairs, read_original: ReadOriginal) -> NDArray[np.bool_]:
     sets = components(images.max() + 1, pairs.first, pairs.second)[pairs.first]
     for index in np.lexsort(np.stack([pairs.errors, sets])):
         first, second = int(pairs.first[index]), int(pairs.second[index])
-        if joined.connected(first, second) or max(refusals[first], refusals[second]) >= _MOST_REFUSALS:
+        if second in copies_of[first] or max(refusals[first], refusals[second]) >= _MOST_REFUSALS:
             continue
         upright, other = read(first, side), read(second, side)
         if upright is not None and other is not None:
             is_copy[index] = show_one_picture(upright, other, int(pairs.orientations[index]))
         if is_copy[index]:
-            joined.merge(first, second)
+            smaller, larger = sorted([copies_of[first], copies_of[second]], key=len)
+            larger |= smaller
+            copies_of |= dict.fromkeys(smaller, larger)
         else:
             refusals.update([first, second])
     return is_copy

@@ -132,7 +132,7 @@ def _train_and_val(manifest: Manifest) -> Indices:
 def _in_order_of_splits(manifest: Manifest) -> Indices:
     """Return the positions of the training, the validation and the test images, and then of those left out."""
     used = np.concatenate(list(manifest.parts().values()))
-    return np.concatenate([used, np.setdiff1d(np.arange(len(manifest)), used)])
+    return np.concatenate([used, np.delete(np.arange(len(manifest)), used)])
 
 
 def _unreadable_classes(drawn: Manifest, preprocessing: Preprocessing) -> dict[int, Skipped]:

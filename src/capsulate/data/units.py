@@ -29,13 +29,13 @@ def find_units(strata: list[str], groups: list[str] | None, matches: Matches) ->
     crowds = [number for (number, stratum), size in sizes.items() if size > limits[stratum]]
     sets = np.where(np.isin(lookalikes, crowds), count + copies, lookalikes)
     units = joined(sets, groups)
+    if len(divisible_strata(strata, units.tolist())) == len(limits):
+        return units
 
     alone = np.arange(count) if groups is None else numbered(groups)
     divisible = divisible_strata(strata, alone.tolist())
     for finer in joined(copies, groups), alone:
         swallowed = divisible - divisible_strata(strata, units.tolist())
-        if not swallowed:
-            break
         too_large = np.isin(units, units[[stratum in swallowed for stratum in strata]])
         units = np.where(too_large, units.max() + 1 + finer, units)
     return units
