@@ -86,7 +86,7 @@ class Split:
     def of_each_class(self, count: int) -> "Split":
         """At most so many of each, from all over it."""
         classes = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
-        return self.taken(torch.cat([each[:: (len(each) - 1) // count + 1] for each in classes if len(each)]))
+        return self.taken(torch.cat([rows[:: (len(rows) - 1) // count + 1] for rows in classes if len(rows)]))
 
     def taken(self, chosen: Tensor) -> "Split":
         indices = chosen.tolist()

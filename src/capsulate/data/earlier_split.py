@@ -4,6 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from capsulate.data.dataset import Dataset, Split
 from capsulate.data.duplicates import Duplicates
@@ -45,7 +46,8 @@ def with_earlier_split(
 
 def _translated(earlier: SeenImages, preprocessing: Preprocessing, dataset: Dataset) -> SeenImages:
     """Return the signatures, under the dataset's preprocessing, of those of its images that the earlier model saw."""
-    trained, validated = [], []
+    trained: list[NDArray[np.int64]] = []
+    validated: list[NDArray[np.int64]] = []
     for name, indices in dataset.manifest.parts().items():
         now = dataset.splits[name]
         before, _ = decode_split(dataset.manifest.take(indices), preprocessing, dataset.classes)

@@ -172,7 +172,8 @@ class Program:
         values, last_reader = {self.image: images.permute(0, 2, 3, 1)}, self._last_readers
         for operation in self.operations:
             inputs = [
-                values.pop(each) if last_reader.get(each) is operation else values[each] for each in operation.inputs
+                values.pop(buffer) if last_reader.get(buffer) is operation else values[buffer]
+                for buffer in operation.inputs
             ]
             for buffer, value in zip(operation.outputs, operation.run(*inputs), strict=True):
                 values[buffer] = value

@@ -28,7 +28,7 @@ PIXELS = Levels(1 / 255, 0)
 @torch.no_grad()
 def calibrate(program: Program, batches: Iterable[Tensor]) -> dict[Buffer, Levels]:
     """For all below the head, from images [N, C, H, W]. The mean of the batches' ranges forgives a rare outlier."""
-    below = (each for each in program.operations if isinstance(each, Standardization | Affine | Convolution))
+    below = (step for step in program.operations if isinstance(step, Standardization | Affine | Convolution))
     wanted = {operation.outputs[0] for operation in below}
     ranges: dict[Buffer, list[Tensor]] = defaultdict(list)
 
@@ -38,7 +38,7 @@ def calibrate(program: Program, batches: Iterable[Tensor]) -> dict[Buffer, Level
 
     for batch in batches:
         program(batch, watch)
-    return {buffer: _spanning(*torch.stack(each).mean(0).tolist()) for buffer, each in ranges.items()}
+    return {buffer: _spanning(*torch.stack(spans).mean(0).tolist()) for buffer, spans in ranges.items()}
 
 
 def _spanning(low: float, high: float) -> Levels:
@@ -72,7 +72,7 @@ def integer_affine(operation: Affine, levels: Mapping[Buffer, Levels]) -> Tensor
     """int32 [channels, 3]: the multipliers of the first input and of the second, and the offset over 65,536."""
     first, second, *_ = *(levels[buffer] for buffer in operation.inputs), Levels()
     target = levels[operation.outputs[0]]
-    scale, shift = (each.double() / target.scale * _ONE for each in operation.scaling)
+    scale, shift = (values.double() / target.scale * _ONE for values in operation.scaling)
     of_first, of_second = (scale * first.scale).round(), (scale * second.scale).round()
     offset = shift + target.zero * _ONE - of_first * first.zero - of_second * second.zero
     factors = torch.stack([of_first, of_second, (offset / 2**16).round()], 1)

@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass, fields
 from math import inf
-from pathlib import Path
 from typing import Any, Literal
 
 from capsulate.errors import CapsulateError
@@ -14,7 +13,6 @@ Fit = Literal["stretch", "crop", "pad"]
 Pages = Literal["auto", "channels", "first", "max", "mean"] | int
 
 GIVEN = "given-data"  # the folder of a run or a sweep that holds data which came from memory
-_STORED_BY_EVERY_RUN = {"margin", "val_fraction", "seed", "balance", "decay_steps", "plateau", "backend", "compile"}
 
 
 @dataclass(frozen=True)
@@ -28,7 +26,7 @@ class Reading(Checked):
         "Data", "A column or a regular expression whose groups stay on one side, or none; default from the data"
     )
     multi_label: bool = option("Data", "An image may have several labels", False)
-    as_is: bool = option("Data", "Do not look for masks, nested folders or joined labels, nor split by copies", False)
+    as_is: bool = option("Data", "Do not look for masks, nested folders or joined labels", False)
 
     read_as_format: int = option(
         "Data",
@@ -99,12 +97,3 @@ def require_range_and_pages(values: str | tuple[float, float], pages: Pages) -> 
         low, high = values
         require(-1e30 < low < high < 1e30, f"A range is LOW,HIGH with LOW below HIGH, and not {low:g},{high:g}.")
     require(isinstance(pages, str) or pages >= 1, f"Pages count from 1, so there is no page {pages}.")
-
-
-def of_a_run(settings: dict[str, Any], folder: Path) -> dict[str, Any]:
-    """Checked that may be the stored ones of a run in `folder`, as they have to be read today."""
-    if settings.get("data") == GIVEN:
-        kept = (each / GIVEN for each in (folder.absolute(), folder.absolute().parent))  # a sweep's runs share theirs
-        settings = settings | {"data": str(next((each for each in kept if each.is_dir()), GIVEN))}
-    # A run stores every key, and one of format 1 has no `as_is`.
-    return {"as_is": True} | settings if settings.keys() >= _STORED_BY_EVERY_RUN else settings
