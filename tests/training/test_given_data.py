@@ -68,7 +68,7 @@ def test_any_number_of_channels_and_splits_of_ones_own():
 def test_a_dataset_of_uneven_pictures_keeps_its_class_names():
     data = Pictures(lambda index: Image.fromarray(IMAGES[index]).resize((30 + index, 40)))
     run = capsulate.train(data, size=22, **SETTINGS | {"epochs": 8})
-    evaluation = capsulate.load(run).evaluate(data)
+    evaluation = capsulate.load(run).evaluate(data, include_training=True)
     assert (evaluation.classes, evaluation.images, evaluation.accuracy) == (Pictures.classes, 48, 1)
 
 

@@ -18,7 +18,7 @@ def test_two_processes_give_the_gradients_and_scores_of_one(photos):
         for model, expected in results["alone"].items():
             largest = max(tensor.abs().max() for name, tensor in expected.items() if name != "logits")
             assert largest > 0
-            torch.testing.assert_close(results["peers"][model], expected, rtol=1e-3, atol=1e-4 * largest.item())
+            torch.testing.assert_close(results["distributed"][model], expected, rtol=1e-3, atol=1e-4 * largest.item())
 
 
 def test_processes_with_different_clocks_stop_at_the_same_step(photos):
