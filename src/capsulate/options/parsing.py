@@ -53,13 +53,13 @@ def _parse_text(name: str, text: str, annotation: Any) -> Any:
     kind = get_origin(kind) or kind
     word = text.strip().lower()
     if kind is tuple:
-        return [_scalar(item) for item in re.split(r"\s*[,;x×\s]\s*", word.strip("[]() "))]
+        return [scalar(item) for item in re.split(r"\s*[,;x×\s]\s*", word.strip("[]() "))]
     if kind is dict:
         pairs = [pair.partition("=") for pair in text.split(",")]
         require(all(equals for _, equals, _ in pairs), f"{name} takes field=value, not {text!r}.")
-        return {key.strip(): _scalar(item) for key, _, item in pairs}
+        return {key.strip(): scalar(item) for key, _, item in pairs}
     if kind in (int, float, bool):
-        return _scalar(text)
+        return scalar(text)
     if name == "color":
         return word.replace("gray", "grey")
     if kind is Literal or name in _NAMES_IN_ANY_CASE or (name == "backbone" and word in ("auto", "none")):
@@ -67,7 +67,8 @@ def _parse_text(name: str, text: str, annotation: Any) -> Any:
     return text
 
 
-def _scalar(text: str) -> Any:
+def scalar(text: str) -> Any:
+    """Return text as the number, or the true or false, that it spells. Other text stays text."""
     for number in int, float:
         with suppress(ValueError):
             return number(text)

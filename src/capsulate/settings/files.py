@@ -9,7 +9,7 @@ import tomli_w
 from capsulate.errors import CapsulateError
 from capsulate.files import newer_format
 from capsulate.options.data import GIVEN
-from capsulate.options.parsing import Settings, parse_settings
+from capsulate.options.parsing import Settings, parse_settings, scalar
 from capsulate.options.recipe import Recipe
 from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.upgrade import upgrade_recipe
@@ -58,7 +58,7 @@ def _take_format(values: dict[str, Any], path: Path) -> int | None:
         # Formats 1 and 2 did not state theirs.
         is_of_a_run = path.name == RECIPE_FILE and any(path.with_name(name).exists() for name in _SIGNS_OF_A_RUN)
         return 2 if is_of_a_run else None
-    stated: int = coerce("format", values.pop(keys[0]), int)
+    stated: int = coerce("format", scalar(str(values.pop(keys[0]))), int)
     if stated > PRESENT_FORMAT:
         raise newer_format(path, stated, PRESENT_FORMAT)
     return stated
