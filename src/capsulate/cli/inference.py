@@ -18,6 +18,7 @@ from capsulate.files import csv_text, make_folder
 from capsulate.validation import require
 
 if TYPE_CHECKING:
+    from capsulate.cli.sorting import Sorter
     from capsulate.data import Skipped
     from capsulate.inference import Prediction, Predictor
 
@@ -34,6 +35,7 @@ def predict(
     others: Others = None,
     combine: Literal["probabilities", "scores"] = "probabilities",
     reject: bool = False,
+    sort: Path | None = None,
     json: bool = False,
     csv: bool = False,
 ) -> int:
@@ -45,12 +47,18 @@ def predict(
         others: Another model for an ensemble. May be repeated
         combine: Whether an ensemble averages probabilities, the default, or sums scores
         reject: Answer "none of these" for an image that is less familiar than 95% of the validation images
+        sort: A folder in which each class gets a subfolder, with a copy of each of its images
         json: Print a JSON object for each image, with all scores and probabilities, and its familiarity
         csv: Print the same as CSV
     """
+    from capsulate.cli.sorting import Sorter
+
     require(paths, "Give the images to predict, as files or folders.")
     require(not (json and csv), "Choose one of --json and --csv.")
     predictor = capsulate.load(model, *others or (), combine=combine)
+    sorter = Sorter(sort, predictor.classes) if sort else None
+    if sorter:
+        paths = _images_to_sort(predictor, paths, sorter)
     unreadable: list[Skipped] = []
     predictions = predictor.iter_predictions(paths, on_unreadable=partial(_complain, unreadable), reject=reject)
     if csv:
@@ -59,17 +67,27 @@ def predict(
     # On a terminal the answers show the progress, and a bar would tear them.
     with console.silenced(sys.stdout.isatty()), _quickest_start(predictor, paths):
         for prediction in predictions:
+            if sorter:
+                sorter.add(prediction)
             if json:
-                values = asdict(prediction)
-                if not predictor.thresholds:  # then they would only repeat the label
-                    del values["labels"]
-                say_json(values)
+                _say_as_json(prediction, is_multilabel=bool(predictor.thresholds))
             elif csv:
-                numbers = *prediction.probabilities.values(), *prediction.scores.values(), prediction.familiarity
-                _say_row(prediction.path, "|".join(prediction.labels), *(round(number, 6) for number in numbers))
+                _say_as_csv(prediction)
             else:
                 say(f"{prediction.path}: {_in_words(prediction)}")
+    if sorter:
+        console.notify(sorter.summary())
     return _SOME_UNREADABLE if unreadable else 0
+
+
+def _images_to_sort(predictor: "Predictor", paths: Sequence[Path], sorter: "Sorter") -> tuple[Path, ...]:
+    """List every image before the first copy is made, so that no copy is taken for a new image."""
+    from capsulate.inference.sources import single_images
+
+    images: list[Path] = []
+    for path in paths:
+        images += sorter.without_copies(path, list(single_images(path, predictor.preprocessings[0])))
+    return tuple(images)
 
 
 def _quickest_start(predictor: "Predictor", paths: Sequence[Path]) -> AbstractContextManager[None]:
@@ -77,6 +95,18 @@ def _quickest_start(predictor: "Predictor", paths: Sequence[Path]) -> AbstractCo
     pixels = len(paths) * sum(way.height * way.width for way in predictor.preprocessings)
     is_little = pixels < _PIXELS_WORTH_A_KERNEL and not any(map(os.path.isdir, paths))
     return capsulate.use_backend("reference") if is_little else nullcontext()
+
+
+def _say_as_json(prediction: "Prediction", is_multilabel: bool) -> None:
+    values = asdict(prediction)
+    if not is_multilabel:
+        del values["labels"]  # They would only repeat the label.
+    say_json(values)
+
+
+def _say_as_csv(prediction: "Prediction") -> None:
+    numbers = *prediction.probabilities.values(), *prediction.scores.values(), prediction.familiarity
+    _say_row(prediction.path, "|".join(prediction.labels), *(round(number, 6) for number in numbers))
 
 
 def _say_row(*cells: object) -> None:
