@@ -1,28 +1,40 @@
-"""An evaluation's plots, at the width of a journal's column."""
+"""An evaluation's plots, at the width of a journal's column. A plot grows taller to make room for its class names."""
 
+import math
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import matplotlib
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
+from matplotlib.font_manager import FontProperties
+from matplotlib.lines import Line2D
+from matplotlib.textpath import text_to_path
 
-from capsulate.console import printable
 from capsulate.evaluation import palette
 from capsulate.evaluation.figure_files import figure_bytes
 from capsulate.evaluation.intervals import Array
 from capsulate.evaluation.predictions import Predictions
 from capsulate.evaluation.statistics import Measurements, calibration_bins
 from capsulate.evaluation.tables import format_value
+from capsulate.evaluation.wrapping import shown_name, wrapped
 
 _WIDTH_IN_INCHES = 3.4
 _MOST_IN_A_LEGEND, _MOST_WITH_COUNTS, _MOST_NAMED, _MOST_CURVES = 12, 14, 40, 100
-_LONGEST_NAME = 18
+_MOST_LABELS_ON_AN_AXIS = 20
+
+# These sizes are in points, of which an inch has 72.
+_KEY_FONT_SIZE = 6.5
+_KEY_WIDTH = 230
+_KEY_COLUMN_GAP = 2 * _KEY_FONT_SIZE
+_LINE_SAMPLE_WIDTH = 2.8 * _KEY_FONT_SIZE  # A legend draws a piece of each line before its name.
+_WIDEST_NAME_ON_AN_AXIS = 60
+
 _STYLE: Any = {
     "font.size": 8,
-    "legend.fontsize": 6.5,
+    "legend.fontsize": _KEY_FONT_SIZE,
     "text.parse_math": False,  # A class name stays text, also between dollar signs.
     "text.usetex": False,
     "axes.spines.top": False,
@@ -66,13 +78,7 @@ def _confusion(predictions: Predictions) -> Figure:
     shares = counts / counts.sum(axis=1, keepdims=True).clip(1)
     image = axes.imshow(shares, palette.HEATMAP, vmin=0, vmax=1, interpolation="none")
     if classes <= _MOST_NAMED:
-        names = [_shortened(name) for name in predictions.classes]
-        size = min(8, 170 / classes)
-        angle = 45 if classes <= _MOST_WITH_COUNTS else 90  # Many slanted names would overlap.
-        axes.set_xticks(
-            range(classes), names, rotation=angle, ha="right", va="center_baseline", rotation_mode="anchor", size=size
-        )
-        axes.set_yticks(range(classes), names, size=size)
+        _name_rows_and_columns(figure, axes, predictions.classes)
     if classes <= _MOST_WITH_COUNTS:
         for (row, column), count in np.ndenumerate(counts):
             colour = "white" if shares[row, column] > 0.55 else "black"
@@ -82,6 +88,27 @@ def _confusion(predictions: Predictions) -> Figure:
     axes.set(xlabel="Predicted class", ylabel="True class")
     axes.spines[:].set_visible(True)
     return figure
+
+
+def _name_rows_and_columns(figure: Figure, axes: Axes, classes: Sequence[str]) -> None:
+    """Put the class names on both axes. If they do not fit, number the classes, and name them below the plot."""
+    names = [shown_name(name) for name in classes]
+    places = range(len(names))
+    size = min(8, 120 / len(names))
+    fit_an_axis = all(_text_width(name, size) <= _WIDEST_NAME_ON_AN_AXIS for name in names)
+    if fit_an_axis and len(names) <= _MOST_LABELS_ON_AN_AXIS:
+        angle = 45 if len(names) <= _MOST_WITH_COUNTS else 90  # Many slanted names would overlap.
+        axes.set_xticks(
+            places, names, rotation=angle, ha="right", va="center_baseline", rotation_mode="anchor", size=size
+        )
+        axes.set_yticks(places, names, size=size)
+        return
+    numbered = places[:: math.ceil(len(names) / _MOST_LABELS_ON_AN_AXIS)]
+    axes.set(xticks=numbered, yticks=numbered)
+    axes.tick_params(labelsize=6)
+    if len(names) > _MOST_WITH_COUNTS:
+        axes.tick_params("x", labelrotation=90)
+    _add_key(figure, [f"{number}: {name}" for number, name in enumerate(names)])
 
 
 def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
@@ -94,7 +121,7 @@ def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
     figure, axes = _new_figure()
     _draw_diagonal(axes)
     lines = _draw_curves(axes, predictions, curve, drawstyle="default")
-    _add_legend(axes, lines, measurements, "roc_auc", "Mean AUC", "lower right")
+    _add_legend(figure, lines, measurements, "roc_auc", "Mean AUC")
     axes.set(xlabel="1 − specificity", ylabel="Sensitivity")
     return figure
 
@@ -108,7 +135,7 @@ def _precision_recall(predictions: Predictions, measurements: Measurements) -> F
 
     figure, axes = _new_figure()
     lines = _draw_curves(axes, predictions, curve, drawstyle="steps-post")
-    _add_legend(axes, lines, measurements, "average_precision", "Mean AP", "lower left")
+    _add_legend(figure, lines, measurements, "average_precision", "Mean AP")
     axes.set(xlabel="Recall", ylabel="Precision")
     return figure
 
@@ -162,24 +189,40 @@ def _draw_curves(axes: Axes, predictions: Predictions, curve: Curve, drawstyle: 
     return lines
 
 
-def _add_legend(
-    axes: Axes, lines: dict[str, Any], measurements: Measurements, metric: str, heading: str, location: Any
-) -> None:
+def _add_legend(figure: Figure, lines: dict[str, Any], measurements: Measurements, metric: str, heading: str) -> None:
     """Give the mean of a metric, and its value for each class if there are few enough."""
     if not lines:
         return
     title = f"{heading} {measurements.overall[metric].value:.3f}"
     if len(lines) > _MOST_IN_A_LEGEND:
-        title += f", {len(lines)} classes"
-        lines = {}
-    labels = [f"{_shortened(name)} ({measurements.by_class[name][metric].value:.3f})" for name in lines]
-    axes.legend(list(lines.values()), labels, loc=location, title=title, title_fontsize=7, edgecolor="none")
+        figure.suptitle(f"{title}, {len(lines)} classes", size=7)
+        return
+    figure.suptitle(title, size=7)
+    labels = [f"{shown_name(name)} ({measurements.by_class[name][metric].value:.3f})" for name in lines]
+    _add_key(figure, labels, list(lines.values()))
 
 
-def _shortened(name: str) -> str:
-    """Return a class name, without its middle if it is long."""
-    name = printable(name)
-    if len(name) <= _LONGEST_NAME:
-        return name
-    half = _LONGEST_NAME // 2
-    return f"{name[:half]}…{name[1 - half :]}"
+def _add_key(figure: Figure, labels: list[str], lines: list[Line2D] | None = None) -> None:
+    """List the labels below the plot, in as many columns as fit, and make the figure that much taller."""
+    sample_width = _LINE_SAMPLE_WIDTH if lines else 0
+    label_lines = [wrapped(label, _KEY_WIDTH - sample_width, _text_width) for label in labels]
+    column_width = sample_width + max(_text_width(line) for label in label_lines for line in label)
+    columns = int((_KEY_WIDTH + _KEY_COLUMN_GAP) / (column_width + _KEY_COLUMN_GAP))
+    without_samples: dict[str, Any] = {} if lines else {"handlelength": 0, "handletextpad": 0}
+    key = figure.legend(
+        lines or [Line2D([], [], linestyle="none") for _ in labels],
+        ["\n".join(label) for label in label_lines],
+        loc="outside lower center",
+        ncols=max(columns, 1),
+        frameon=False,
+        borderpad=0,
+        labelspacing=0.35,
+        **without_samples,
+    )
+    figure.set_figheight(figure.get_figheight() + key.get_window_extent().height / figure.dpi)
+
+
+def _text_width(text: str, size: float = _KEY_FONT_SIZE) -> float:
+    """Return the width in points."""
+    width, _, _ = text_to_path.get_text_width_height_descent(text, FontProperties(size=size), ismath=False)
+    return width
