@@ -37,7 +37,7 @@ def evaluate(
         include_training: Also score the images that the model was trained on, which are otherwise left out
         by: A column of the table, by whose values to split the results
         against: Another model, to test whether the two differ
-        out: A folder for every prediction, the tables and the plots
+        out: A folder for every prediction, the tables and the plots. Files of your own in it are kept
         robustness: Also score the images after rotations, shifts and scalings
         json: Print one JSON object, with every figure
     """

@@ -1,5 +1,6 @@
 """What the command `evaluate` prints and writes."""
 
+import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,9 +9,9 @@ from capsulate import console
 from capsulate.cli.output import say, say_table
 from capsulate.evaluation import Comparison, Evaluation
 from capsulate.evaluation.tables import format_metric, format_value, group_count, title, uncertain_note
-from capsulate.evaluation.writing import breakdown_csv, comparisons_csv
+from capsulate.evaluation.writing import breakdown_csv, comparisons_csv, write_evaluation
 from capsulate.explanations.diagnostics import Robustness
-from capsulate.files import write_atomically
+from capsulate.files import csv_text
 
 _MOST_CLASSES_IN_A_MATRIX = 20
 
@@ -39,13 +40,17 @@ class Findings:
     robustness: Robustness | None = None
 
     def save(self, folder: Path) -> None:
-        self.evaluation.save(folder)
+        """Write all of it, in place of whatever an earlier evaluation wrote there."""
+        texts = {"evaluation.json": json.dumps(self.to_dict(), indent=2) + "\n"}
         if self.column:
             metrics = {value: part.metrics for value, part in self.parts.items()}
             images = [part.images for part in self.parts.values()]
-            write_atomically(folder / "by.csv", breakdown_csv(self.column, metrics, images))
+            texts["by.csv"] = breakdown_csv(self.column, metrics, images)
         if self.comparison:
-            write_atomically(folder / "comparison.csv", comparisons_csv([self.comparison]))
+            texts["comparison.csv"] = comparisons_csv([self.comparison])
+        if self.robustness:
+            texts["robustness.csv"] = _robustness_csv(self.robustness)
+        write_evaluation(folder, self.evaluation.predictions, self.evaluation.measurements, texts)
         console.notify(f"Predictions, tables and plots: {folder}")
 
     def to_dict(self) -> dict[str, Any]:
@@ -67,6 +72,15 @@ class Findings:
             _say_comparison(self.comparison)
         if self.robustness:
             _say_robustness(self.robustness)
+
+
+def _robustness_csv(robustness: Robustness) -> str:
+    curves = {"rotation": robustness.rotation, "shift": robustness.shift, "scale": robustness.scale}
+    rows: list[list[object]] = [["change", "amount", "images", "accuracy"]]
+    rows.append(["none", None, robustness.images, round(robustness.clean, 6)])
+    for change, accuracies in curves.items():
+        rows += [[change, amount, robustness.images, round(accuracy, 6)] for amount, accuracy in accuracies.items()]
+    return csv_text(rows)
 
 
 def _say_metrics(evaluation: Evaluation) -> None:

@@ -6,32 +6,37 @@ from pathlib import Path
 
 from capsulate.evaluation import tables
 from capsulate.evaluation.comparison import Comparison
+from capsulate.evaluation.output_folder import save_files
 from capsulate.evaluation.predictions import Predictions
 from capsulate.evaluation.statistics import Measurements, Metrics
-from capsulate.files import csv_text, make_folder, write_atomically
+from capsulate.files import csv_text
 from capsulate.markup import latex_table
 
 _DECIMALS = 6
 
 
-def write_evaluation(folder: Path, predictions: Predictions, measurements: Measurements) -> list[Path]:
-    """Write the predictions, tables and plots into `folder`, and return their paths."""
+def write_evaluation(
+    folder: Path, predictions: Predictions, measurements: Measurements, more_texts: Mapping[str, str] = {}
+) -> list[Path]:
+    """Write the predictions, tables and plots in place of an earlier evaluation's, and return their paths.
+
+    `more_texts` are other files that belong with them, by name.
+    """
     from capsulate.evaluation.plots import plots  # Matplotlib is slow to import.
 
-    files: dict[str, str | bytes] = {
+    texts = {
         "predictions.csv": csv_text(_prediction_rows(predictions)),
         "metrics.csv": _overall_csv(measurements.overall),
         "classes.csv": breakdown_csv("class", measurements.by_class, predictions.y_true.sum(axis=0).tolist()),
         "table.tex": _main_table(predictions, measurements),
+        **more_texts,
     }
     if not predictions.multilabel:
-        files["confusion.csv"] = _confusion_csv(predictions)
+        texts["confusion.csv"] = _confusion_csv(predictions)
+    files = {name: text.encode(errors="backslashreplace") for name, text in texts.items()}
     for plot in plots(predictions, measurements, "pdf", "png"):
         files[f"{plot.name}.{plot.format}"] = plot.content
-    make_folder(folder)
-    for name, content in files.items():
-        write_atomically(folder / name, content)
-    return [folder / name for name in files]
+    return save_files(folder, files)
 
 
 def breakdown_csv(heading: str, parts: Mapping[str, Metrics], images: Sequence[int]) -> str:
