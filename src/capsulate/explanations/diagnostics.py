@@ -21,7 +21,7 @@ from capsulate.tasks import is_correct
 from capsulate.validation import require
 
 DEAD_BELOW = 0.01
-_PIXELS_PER_BATCH = 8_000  # the reference stores every vote
+_PIXELS_PER_BATCH = 8_000  # Watching the routing stores every vote, so batches are small.
 _PIXELS_PER_WARP = 1_000_000
 
 Routed = RoutedCapsules | VectorClassCapsules
@@ -29,6 +29,8 @@ Routed = RoutedCapsules | VectorClassCapsules
 
 @dataclass(frozen=True, eq=False)
 class LayerInspection:
+    """How one layer routed."""
+
     name: str
     assignments: tuple[Tensor, ...]
     """For each iteration, of the first few images: [images, ..., children, parents]. `...` is the parents' grid."""
@@ -40,6 +42,8 @@ class LayerInspection:
 
 @dataclass(frozen=True, eq=False)
 class RoutingInspection:
+    """How each layer routed some images, and how much the predictions depend on it."""
+
     images: int
     layers: tuple[LayerInspection, ...]
     changed: int
@@ -66,17 +70,18 @@ class _Recorder:
     """The running sums of one routed layer."""
 
     def __init__(self, keep: int) -> None:
-        self.keep, self.iteration = keep, 0
-        # By step, of which a rule may take more or fewer than its layer has iterations.
+        self.keep = keep
+        self.iteration = 0
+        # These are kept by step, since a rule may take more or fewer steps than its layer has iterations.
         self.assignments: dict[int, list[Tensor]] = defaultdict(list)
         self.entropy: dict[int, float] = defaultdict(float)
         self.weight: dict[int, float] = defaultdict(float)
         self.highest_activation = torch.zeros(())
 
     def note_children(self, children: Capsules | Tensor, earlier: Tensor | None = None, *_: object) -> None:
-        activations = children.activations if isinstance(children, Capsules) else length(children)
-        self.highest_activation = self.highest_activation.maximum(activations.amax(0).cpu())
-        if earlier is None:  # or else the layer goes on from its last call
+        """Take the layer's arguments. If they include its `earlier` parents, it goes on from its last call."""
+        self.highest_activation = self.highest_activation.maximum(activations_of(children).amax(0).cpu())
+        if earlier is None:
             self.iteration = 0
 
     def note_assignments(self, assignments: Tensor) -> None:
@@ -101,11 +106,18 @@ class _Recorder:
 
 
 def batch_to_watch(preprocessing: Preprocessing) -> int:
+    """Return how many images to pass through a model at once while its routing is watched."""
     return _PIXELS_PER_BATCH // (preprocessing.height * preprocessing.width) + 1
 
 
 def routed_layers(model: nn.Module) -> dict[str, Routed]:
+    """Return the layers that route, by name."""
     return {name: module for name, module in model.named_modules() if isinstance(module, Routed)}
+
+
+def activations_of(children: Capsules | Tensor) -> Tensor:
+    """Return the activations of matrix capsules, or the lengths of vector capsules."""
+    return children.activations if isinstance(children, Capsules) else length(children)
 
 
 @torch.no_grad()
@@ -113,35 +125,30 @@ def inspect_routing(
     classifier: Classifier, data: Data | Split, split: SplitName | None = None, *, limit: int = 200, keep: int = 4
 ) -> RoutingInspection:
     """Watch the routing of at most `limit` images, which `evaluate` would read, and keep the assignments of `keep`."""
-    chosen = _images(classifier, data, split, limit)
-    model, preprocessing = classifier.model.eval(), classifier.preprocessing
+    images = _images(classifier, data, split, limit)
+    model = classifier.model.eval()
+    preprocessing = classifier.preprocessing
     layers = routed_layers(model)
     require(layers, f"The {model.name} model has no routing to inspect.")
     require(keep >= 1, f"keep must be at least 1, not {keep}.")
+
+    like = next(model.parameters())
+    batches = images.batches(batch_to_watch(preprocessing))
+    features = [model.forward_features(preprocessing.to_input(batch).to(like)) for batch in batches]
     recorders = {layer: _Recorder(keep) for layer in layers.values()}
-    current = next(iter(recorders.values()))
-
-    def enter(layer: Any, inputs: tuple[Any, ...]) -> None:
-        nonlocal current
-        current = recorders[layer]
-        current.note_children(*inputs)
-
-    batches = chosen.batches(batch_to_watch(preprocessing))
-    features = [model.forward_features(preprocessing.to_input(batch).to(next(model.parameters()))) for batch in batches]
-    with ExitStack() as stack:
-        for layer in recorders:
-            stack.enter_context(layer.register_forward_pre_hook(enter))
-        stack.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
+    with _recording(recorders):
         for batch in features:
             model.forward_capsules(batch)
-    routed = classifier.calibration.labels(infer_from_features(model, features).logits)
+
+    with_routing = classifier.calibration.labels(infer_from_features(model, features).logits)
     with _without_routing(layers.values()):
-        unrouted = classifier.calibration.labels(infer_from_features(model, features).logits)
+        without_routing = classifier.calibration.labels(infer_from_features(model, features).logits)
     return RoutingInspection(
-        len(chosen),
-        tuple(recorders[layer].result(name) for name, layer in layers.items()),
-        int((~is_correct(routed, unrouted)).sum()),
-        *(int(is_correct(predicted, chosen.labels).sum()) / len(chosen) for predicted in (routed, unrouted)),
+        images=len(images),
+        layers=tuple(recorders[layer].result(name) for name, layer in layers.items()),
+        changed=int((~is_correct(with_routing, without_routing)).sum()),
+        accuracy=_accuracy(with_routing, images),
+        accuracy_without_routing=_accuracy(without_routing, images),
     )
 
 
@@ -156,27 +163,41 @@ def robustness(
     limit: int | None = None,
 ) -> Robustness:
     """Score the images that `evaluate` would read, or `limit` of them, after each change to the network's input."""
-    chosen, preprocessing = _images(classifier, data, split, limit), classifier.preprocessing
+    images = _images(classifier, data, split, limit)
     rotations, shifts, scales = list(rotations), list(shifts), list(scales)
     with console.progress("Changing the viewpoint", 1 + len(rotations + shifts + scales)) as advance:
 
         def accuracy(**change: Any) -> float:
-            predicted = []
-            for batch in chosen.batches(_PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1):
-                images = preprocessing.to_input(batch)
-                images = warp(images, **change) if change else images
-                with console.silenced():
-                    predicted.append(classifier.calibration.labels(classifier.infer(images, scaled=True).logits))
+            y_pred = _predict_warped(classifier, images, change)
             advance(1)
-            return int(is_correct(torch.cat(predicted), chosen.labels).sum()) / len(chosen)
+            return _accuracy(y_pred, images)
 
         return Robustness(
-            len(chosen),
-            accuracy(),
-            {degrees: accuracy(degrees=degrees) for degrees in rotations},
-            {shift: accuracy(shift=(shift, shift)) for shift in shifts},
-            {scale: accuracy(scale=scale) for scale in scales},
+            images=len(images),
+            clean=accuracy(),
+            rotation={degrees: accuracy(degrees=degrees) for degrees in rotations},
+            shift={shift: accuracy(shift=(shift, shift)) for shift in shifts},
+            scale={scale: accuracy(scale=scale) for scale in scales},
         )
+
+
+def _predict_warped(classifier: Classifier, images: Split, change: dict[str, Any]) -> Tensor:
+    """Return the decisions for the images after `warp` with these arguments, or as they are if there are none."""
+    preprocessing = classifier.preprocessing
+    batch_size = _PIXELS_PER_WARP // (preprocessing.height * preprocessing.width) + 1
+    decisions = []
+    for batch in images.batches(batch_size):
+        inputs = preprocessing.to_input(batch)
+        if change:
+            inputs = warp(inputs, **change)
+        with console.silenced():
+            logits = classifier.infer(inputs, scaled=True).logits
+        decisions.append(classifier.calibration.labels(logits))
+    return torch.cat(decisions)
+
+
+def _accuracy(y_pred: Tensor, images: Split) -> float:
+    return int(is_correct(y_pred, images.labels).sum()) / len(images)
 
 
 def _images(classifier: Classifier, data: Data | Split, split: SplitName | None, limit: int | None) -> Split:
@@ -188,7 +209,25 @@ def _images(classifier: Classifier, data: Data | Split, split: SplitName | None,
 
 
 @contextmanager
+def _recording(recorders: dict[Routed, _Recorder]) -> Iterator[None]:
+    """Pass each layer's children and assignments to its recorder."""
+    current = next(iter(recorders.values()))
+
+    def enter(layer: Any, inputs: tuple[Any, ...]) -> None:
+        nonlocal current
+        current = recorders[layer]
+        current.note_children(*inputs)
+
+    with ExitStack() as stack:
+        for layer in recorders:
+            stack.enter_context(layer.register_forward_pre_hook(enter))
+        stack.enter_context(observe_assignments(lambda assignments: current.note_assignments(assignments)))
+        yield
+
+
+@contextmanager
 def _without_routing(layers: Iterable[Routed]) -> Iterator[None]:
+    """Let each layer run one iteration, in which the assignments stay even."""
     before = {layer: layer.iterations for layer in layers}
     try:
         for layer in before:
