@@ -1,21 +1,42 @@
 """Writing files so that a kill or a full disk never leaves half of one."""
 
 import csv
+import hashlib
 import io
 import json
 import os
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, SoftFileLock, Timeout
 
 from capsulate.errors import CapsulateError
 
 PathLike = str | os.PathLike[str]
+Result = TypeVar("Result")
 
 _FORMULA_STARTS = ("=", "+", "-", "@", "\t", "\r", "\n")
+_SCANNED_BYTES_A_SECOND = 1e7
+
+
+def patiently(action: Callable[[], Result], seconds: float = 5) -> Result:
+    """Return the result of a file operation, which is tried again for about this long while it is denied.
+
+    On Windows, a virus scanner or an indexer opens each new file for a moment, and nobody can rename it meanwhile.
+    """
+    waited, pause = 0.0, 0.01
+    while waited < seconds:
+        with suppress(PermissionError):
+            return action()
+        time.sleep(pause)
+        waited += pause
+        pause = min(2 * pause, 0.25)
+    return action()
 
 
 def write_atomically(path: Path, content: bytes | str) -> None:
@@ -26,7 +47,8 @@ def write_atomically(path: Path, content: bytes | str) -> None:
             file.write(content.encode(errors="backslashreplace") if isinstance(content, str) else content)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        # The wait is short for a small file, which a user may keep open in a spreadsheet through many epochs.
+        patiently(lambda: partial.replace(path), seconds=1 + len(content) / _SCANNED_BYTES_A_SECOND)
     except OSError as error:
         with suppress(OSError):
             partial.unlink()
@@ -70,11 +92,37 @@ def newer_format(path: Path, found: int, newest: int) -> CapsulateError:
     )
 
 
+def lock_for(path: Path) -> BaseFileLock:
+    """Return a lock that is kept in the file `path`, whose folder must exist.
+
+    Some network file systems have no locks. The lock is then kept among this machine's temporary files. That excludes
+    only this machine's processes, but a job that is killed leaves nothing in the way of one on another machine.
+    """
+    if _has_locks(path.parent):
+        return FileLock(path)
+    digest = hashlib.sha256(os.fsencode(path.resolve()) + os.fsencode(Path.home())).hexdigest()
+    local = Path(tempfile.gettempdir(), f"capsulate-{digest[:32]}.lock")
+    return FileLock(local) if _has_locks(local.parent) else SoftFileLock(local)
+
+
+def _has_locks(folder: Path) -> bool:
+    if sys.platform == "win32":
+        return True
+    import fcntl
+
+    with tempfile.TemporaryFile(prefix=".", dir=folder) as file:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except OSError:
+            return False
+    return True
+
+
 @contextmanager
 def locked(folder: Path) -> Iterator[None]:
     """Be the only writer of `folder`. The system lets go of the lock when its process dies."""
-    lock = FileLock(folder / ".lock")
     try:
+        lock = lock_for(folder / ".lock")
         lock.acquire(timeout=0)
     except Timeout:
         raise CapsulateError(f"Another process is writing {folder}. Wait for it, or choose another --out.") from None
