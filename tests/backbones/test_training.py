@@ -65,6 +65,23 @@ def test_features_can_be_kept_for_later_runs_on_the_same_backbone(train, encoded
     assert sum(encoded) == 2 * IMAGES + 4 * PROBED
 
 
+@pytest.mark.parametrize("fill", [0, 0x7B, 0xFF])
+def test_damaged_features_are_computed_again_and_only_those(train, encoded, monkeypatch, fill):
+    monkeypatch.setenv("CAPSULATE_FEATURES", "kept")
+    first = train()
+    [file] = Path("kept").glob("*.features")
+    content = bytearray(file.read_bytes())
+    start = len(content) // IMAGES * 5 + 100
+    content[start : start + 16] = [fill] * 16
+    file.write_bytes(content)
+    encoded.clear()
+    again = train()
+    train()
+    assert sum(encoded) == 1 + 2 * PROBED
+    expected, found = (capsulate.load(run).model.state_dict() for run in (first, again))
+    torch.testing.assert_close(found, expected, atol=2e-3, rtol=0)
+
+
 @pytest.mark.parametrize("name", ["resnet", "vit"])
 def test_only_finetune_moves_the_backbone_and_never_its_statistics(train, backbones, name):
     published = capsulate.create_model("cnn", (1, 24, 24), 3, backbone=str(backbones / name)).trunk.state_dict()

@@ -2,6 +2,7 @@
 
 import errno
 import shutil
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -74,6 +75,29 @@ def test_what_a_kill_or_damage_leaves_is_replaced(root, shelf):
     file.write_bytes(half)
     assert load_source(root, DataOptions()).fingerprint() == expected
     assert shelf() == [file]
+
+
+@pytest.mark.parametrize("place", [0, 5000, -8, -1])
+def test_one_changed_bit_is_noticed(root, shelf, monkeypatch, place):
+    (class_folders(root, 5) / "moss/1.png").write_bytes(b"broken")
+    expected = load_source(root, DataOptions())
+    fingerprint, [file] = expected.fingerprint(), shelf()
+    whole = file.read_bytes()
+    damaged = bytearray(whole)
+    damaged[place] ^= 1
+    file.unlink()
+    file.write_bytes(damaged)
+    found = load_source(root, DataOptions())
+    assert (found.fingerprint(), found.skipped, file.read_bytes()) == (fingerprint, expected.skipped, whole)
+
+
+@pytest.mark.skipif(sys.platform == "win32", reason="Windows lists a temporary file until its process ends")
+def test_data_from_memory_has_no_file_in_the_cache_that_a_kill_could_leave(shelf, monkeypatch):
+    listings, write = [], cache._write
+    monkeypatch.setattr(cache, "_write", lambda *arguments: write(*arguments) or listings.append(shelf()))
+    capsulate.train(patterns(3, 20), report=False, callbacks=lambda _: listings.append(shelf()), **QUICK)
+    assert len(listings) > QUICK["epochs"]
+    assert not any(listings)
 
 
 def test_too_little_disk_is_refused_before_decoding(root, shelf, monkeypatch):

@@ -1,10 +1,14 @@
-"""Decoded images on disk, for data that would crowd memory. A file is its pixels, then JSON on the unreadable ones."""
+"""Decoded images on disk, for data that would crowd memory.
+
+A file holds the pixels, then JSON on the images that could not be read, and then the CRC-32 of both.
+"""
 
 import json
 import math
 import os
 import shutil
 import tempfile
+import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -12,13 +16,15 @@ from typing import IO, Any, NamedTuple
 
 import numpy as np
 import platformdirs
-from filelock import FileLock
 from numpy.typing import NDArray
 
 from capsulate.errors import CapsulateError
+from capsulate.files import lock_for, patiently
 
 Shape = tuple[int, ...]
 
+_CHECKSUM_BYTES = 4
+_BYTES_AT_ONCE = 2**20
 _REMEDY = "Make room, name another folder in CAPSULATE_CACHE, or use a smaller --size, --color grey or --limit."
 
 
@@ -61,14 +67,16 @@ class DiskCache:
 
     def __init__(self, folder: Path, source: str, version: str, dtype: np.dtype[Any]) -> None:
         self.folder, self.source, self.version, self.dtype = folder, source, version, dtype
-        self.lock = FileLock(folder / f"{source}.lock")
+        self.lock = lock_for(folder / f"{source}.lock")
 
     def path(self, kind: str) -> Path:
         return self.folder / f"{self.source}-{self.version}-{kind}.images"
 
     def find(self, kind: str, shape: Shape) -> Pixels | None:
-        with suppress(FileNotFoundError, ValueError), self.path(kind).open("rb") as file:
-            return _mapped(file, shape, self.dtype)
+        """Return a file's images, or None if it is missing or damaged."""
+        with suppress(FileNotFoundError, ValueError), patiently(lambda: self.path(kind).open("rb")) as file:
+            if _is_intact(file):
+                return _mapped(file, shape, self.dtype)
         return None
 
     def make(self, kind: str, shape: Shape, pieces: Iterable[Pixels]) -> Pixels:
@@ -82,10 +90,10 @@ class DiskCache:
             with partial.open("wb") as file:
                 _write(file, pieces)
                 os.fsync(file.fileno())
-            partial.replace(self.path(kind))
+            patiently(lambda: partial.replace(self.path(kind)), seconds=60)
         finally:
             discard(partial)
-        with self.path(kind).open("rb") as file:
+        with patiently(lambda: self.path(kind).open("rb")) as file:
             return _mapped(file, shape, self.dtype)
 
 
@@ -97,14 +105,26 @@ def discard(path: Path) -> None:
 def _write(file: IO[bytes], pieces: Iterable[Pixels]) -> None:
     """Write without a map, through which a full disk would be a signal and no error."""
     reasons: dict[int, str] = {}
+    checksum = 0
     for piece in pieces:
-        file.write(np.ascontiguousarray(piece.images).data)
+        pixels = np.ascontiguousarray(piece.images).data
+        file.write(pixels)
+        checksum = zlib.crc32(pixels, checksum)
         reasons |= piece.reasons
-    file.write(json.dumps(list(reasons.items())).encode())
+    text = json.dumps(list(reasons.items())).encode()
+    file.write(text + zlib.crc32(text, checksum).to_bytes(_CHECKSUM_BYTES))
     file.flush()
+
+
+def _is_intact(file: IO[bytes]) -> bool:
+    size = os.fstat(file.fileno()).st_size - _CHECKSUM_BYTES
+    checksum = 0
+    for start in range(0, size, _BYTES_AT_ONCE):
+        checksum = zlib.crc32(file.read(min(_BYTES_AT_ONCE, size - start)), checksum)
+    return file.read() == checksum.to_bytes(_CHECKSUM_BYTES)
 
 
 def _mapped(file: IO[bytes], shape: Shape, dtype: np.dtype[Any]) -> Pixels:
     file.seek(math.prod(shape) * dtype.itemsize)
-    reasons = dict(json.load(file))
+    reasons = dict(json.loads(file.read()[:-_CHECKSUM_BYTES]))
     return Pixels(np.memmap(file, dtype, "r", shape=shape), reasons)

@@ -3,19 +3,21 @@
 import hashlib
 import os
 import shutil
+import zlib
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
 import numpy as np
 import torch
-from filelock import FileLock
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
 from capsulate.errors import CapsulateError
+from capsulate.files import lock_for, patiently
 
 FEATURES_FOLDER = "features"
 _DIGEST = "V32"
+_LAYOUT = 2  # in a file's name, so that records of another layout are never read
 
 
 def discard_features(folder: Path) -> None:
@@ -24,31 +26,38 @@ def discard_features(folder: Path) -> None:
 
 
 class FeatureFile:
-    """Records of features and their image's digest. It only grows, so a kill loses at most a batch."""
+    """Records of features, their image's digest and a checksum of both.
+
+    The file only grows, so a kill loses at most a batch. A damaged record is computed again, and the later one counts.
+    """
 
     def __init__(self, folder: Path, key: str, shape: tuple[int, ...], dtype: DTypeLike = "<f2") -> None:
         kept = os.environ.get("CAPSULATE_FEATURES")
-        self.path = (Path(kept).expanduser() if kept else folder / FEATURES_FOLDER) / f"{key}.features"
-        self.record = np.dtype([("features", dtype, shape), ("digest", _DIGEST)])
+        self.path = (Path(kept).expanduser() if kept else folder / FEATURES_FOLDER) / f"{key}-{_LAYOUT}.features"
+        self.record = np.dtype([("features", dtype, shape), ("digest", _DIGEST), ("checksum", "<u4")])
         self.records = np.empty(0, self.record)
         self.row_by_digest: dict[bytes, int] = {}
+        self.intact_rows: set[int] = set()
 
     def rows(self, batches: Iterable[Tensor], encode: Callable[[Tensor], Tensor]) -> Tensor:
         """Return the row of each image's features, once the new ones are encoded. Batches are [N, C, H, W]."""
         rows: list[int] = []
         try:
             self.path.parent.mkdir(parents=True, exist_ok=True)
-            with FileLock(self.path.with_suffix(".lock")), self.path.open("ab") as file:
+            with lock_for(self.path.with_suffix(".lock")), patiently(lambda: self.path.open("ab")) as file:
                 size = self.path.stat().st_size
-                if torn := size % self.record.itemsize:
+                torn = size % self.record.itemsize
+                if torn:
                     file.truncate(size - torn)
                 count = self._read_new_records()
                 for batch in batches:
                     digests = [hashlib.sha256(image.data).digest() for image in batch.contiguous().numpy()]
-                    new = {digest: place for place, digest in enumerate(digests) if digest not in self.row_by_digest}
+                    new = {digest: place for place, digest in enumerate(digests) if not self._has_intact(digest)}
                     if new:
                         file.write(self._records(encode(batch[list(new.values())]), list(new)).data)
-                        self.row_by_digest |= zip(new, range(count, count + len(new)), strict=True)
+                        new_rows = range(count, count + len(new))
+                        self.row_by_digest |= zip(new, new_rows, strict=True)
+                        self.intact_rows.update(new_rows)
                         count += len(new)
                     rows += [self.row_by_digest[digest] for digest in digests]
                 file.flush()
@@ -64,11 +73,21 @@ class FeatureFile:
         """Return float32 [N, *shape]."""
         return torch.from_numpy(self.records["features"][rows.cpu().numpy()]).float()
 
+    def _has_intact(self, digest: bytes) -> bool:
+        """Return whether an image has an undamaged record. Only records that are asked for are checked, and once."""
+        row = self.row_by_digest.get(digest)
+        if row is None:
+            return False
+        if row not in self.intact_rows and _checksum(self.records, row) == self.records["checksum"][row]:
+            self.intact_rows.add(row)
+        return row in self.intact_rows
+
     def _records(self, features: Tensor, digests: list[bytes]) -> NDArray[np.void]:
         records = np.empty(len(digests), self.record)
         limit = float(np.finfo(self.record["features"].base).max)
         records["features"] = features.float().clamp(-limit, limit).cpu()
         records["digest"] = digests
+        records["checksum"] = [_checksum(records, row) for row in range(len(records))]
         return records
 
     def _read_new_records(self) -> int:
@@ -78,3 +97,9 @@ class FeatureFile:
         digests = self.records["digest"][known:].tolist()
         self.row_by_digest |= zip(digests, range(known, len(self.records)), strict=True)
         return len(self.records)
+
+
+def _checksum(records: NDArray[np.void], row: int) -> int:
+    """Return the CRC-32 of a record's features and digest."""
+    content = records[row : row + 1].view(np.uint8)
+    return zlib.crc32(content[: -records.dtype["checksum"].itemsize].data)
