@@ -6,11 +6,11 @@ import socket
 import struct
 import tarfile
 import threading
+import time
 from dataclasses import replace
 from functools import partial
 from http.server import HTTPServer, SimpleHTTPRequestHandler
 from importlib.resources import files
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -34,7 +34,7 @@ def publish(served, monkeypatch):
     """Point a dataset at a server on loopback, with the checksums that the served files have now."""
     server = HTTPServer(("127.0.0.1", 0), partial(SimpleHTTPRequestHandler, directory=served))
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-    monkeypatch.setattr("pooch.core.time", SimpleNamespace(sleep=lambda seconds: None))
+    monkeypatch.setattr(time, "sleep", lambda seconds: None)
     monkeypatch.setenv("no_proxy", "127.0.0.1")
 
     def publish(name, port=server.server_port, **changes):
@@ -88,7 +88,7 @@ def test_a_bad_download_leaves_nothing(publish, served, digits, data_home, spoil
     spoil(served / "train-images-idx3-ubyte.gz")
     with pytest.raises(CapsulateError, match=cause):
         load_source("mnist", ALL)
-    assert not list((data_home / "mnist").iterdir())
+    assert {path.name for path in (data_home / "mnist").iterdir()} <= {".lock"}
 
 
 def test_offline_one_message_says_which_files_go_where(publish, served, digits, data_home):
@@ -137,7 +137,7 @@ def test_belgium_is_checked_by_its_image_counts(publish, served, root, write, da
     publish("belgium-tsc")
     with pytest.raises(CapsulateError, match="4 images, not 4575"):
         load_source("belgium-tsc", ALL)
-    assert [path.name for path in (data_home / "belgium-tsc").iterdir()] == ["BelgiumTSC_Training.zip"]
+    assert {path.name for path in (data_home / "belgium-tsc").iterdir()} - {".lock"} == {"BelgiumTSC_Training.zip"}
     publish("belgium-tsc", images=4)
     assert load_source("belgium-tsc", ALL).test.images.shape == (4, 3, 40, 40)
 

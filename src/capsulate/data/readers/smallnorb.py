@@ -30,7 +30,7 @@ _TYPES: dict[int, np.dtype[Any]] = {0x1E3D4C55: np.dtype("u1"), 0x1E3D4C54: np.d
 _FAMILIAR = {"azimuth": (300, 320, 340, 0, 20, 40), "elevation": (30, 35, 40)}
 
 DOWNLOADS = tuple(
-    Download(f"https://cs.nyu.edu/~ylclab/data/norb-v1.0-small/{stem}-{kind}.mat.gz", _CHECKSUMS[split, kind])
+    Download(f"https://cs.nyu.edu/~yann/data/norb-v1.0-small/{stem}-{kind}.mat.gz", _CHECKSUMS[split, kind])
     for split, stem in _STEMS.items()
     for kind in ("dat", "cat", "info")
 )
