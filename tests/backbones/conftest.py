@@ -4,7 +4,8 @@ import hashlib
 import json
 import shutil
 import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+import time
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from toys import write_photos
 
 import capsulate
 
+PINNED = "ed25f3a31f01632728cabb09d1542f84ab7b0056"
 TRANSFORMER = {"hidden_size": 16, "num_hidden_layers": 2, "num_attention_heads": 2, "patch_size": 8, "image_size": 40}
 
 
@@ -38,27 +40,44 @@ def backbones(tmp_path_factory):
 
 @pytest.fixture(autouse=True)
 def hub(backbones, tmp_path, monkeypatch):
-    """It has the tiny DINOv2 under the default's name. `requests` lists the paths that were asked for."""
+    """It has the tiny DINOv2 under the default's name. `requests` lists the paths that were asked for.
+
+    `publish(name, folder)` makes a folder the newest commit of a repository. `interfere(path)` is called for each
+    request, and may return the status and the error code to answer with.
+    """
     from huggingface_hub import constants, hf_api
 
-    def listing(path):
-        if not path.startswith("/api/models/facebook/dinov2-small"):
-            return b""
+    newest, folders = {"facebook/dinov2-small": PINNED}, {PINNED: backbones / "dinov2"}
+
+    def publish(name, folder):
+        newest[name] = hashlib.sha1(str(folder).encode()).hexdigest()
+        folders[newest[name]] = folder
+
+    def answer(path):
+        """Return the commit and the content."""
+        name = "/".join(path.removeprefix("/api/models").partition("?")[0].split("/")[1:3])
+        if name not in newest:
+            return None, b""
+        commit = next((commit for commit in folders if commit in path), newest[name])
+        if not path.startswith("/api/"):
+            file = folders[commit] / path.rpartition("/")[2]
+            return commit, file.read_bytes() if file.is_file() else b""
         files = [
             {"type": "file", "path": file.name, "size": file.stat().st_size, "oid": "b" * 40}
-            for file in (backbones / "dinov2").iterdir()
+            for file in folders[commit].iterdir()
         ]
-        return json.dumps(files if "/tree/" in path else {"id": "facebook/dinov2-small", "sha": "a" * 40}).encode()
+        return commit, json.dumps(files if "/tree/" in path else {"id": name, "sha": commit}).encode()
 
     class Handler(BaseHTTPRequestHandler):
         def do_HEAD(self):
             server.requests.append(self.path)
-            known = self.path.startswith("/facebook/dinov2-small/")
-            file = backbones / "dinov2" / self.path.rpartition("/")[2]
-            content = file.read_bytes() if known and file.is_file() else listing(self.path)
-            self.send_response(200 if content else 404)
-            self.send_header("X-Error-Code", "EntryNotFound" if known else "RepoNotFound")
-            self.send_header("X-Repo-Commit", "a" * 40)
+            commit, content = answer(self.path)
+            usual = 200 if content else 404, "EntryNotFound" if commit else "RepoNotFound"
+            status, code = server.interfere(self.path) or usual
+            self.send_response(status)
+            if status != 200:
+                self.send_header("X-Error-Code", code)
+            self.send_header("X-Repo-Commit", commit)
             self.send_header("ETag", hashlib.sha1(content).hexdigest())
             self.send_header("Content-Length", len(content))
             self.end_headers()
@@ -70,9 +89,11 @@ def hub(backbones, tmp_path, monkeypatch):
         def log_message(self, *_):
             pass
 
-    server = HTTPServer(("127.0.0.1", 0), Handler)
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Handler)
     server.requests, address = [], f"http://127.0.0.1:{server.server_port}"
+    server.publish, server.interfere, server.handle_error = publish, lambda path: None, lambda *_: None
     threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+    monkeypatch.setattr(time, "sleep", lambda seconds, sleep=time.sleep: sleep(seconds / 100))  # between tries
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.delenv("CAPSULATE_FEATURES", raising=False)
     monkeypatch.setattr(constants, "ENDPOINT", address)

@@ -9,10 +9,12 @@ import pytest
 import safetensors.torch
 import torch
 from torch.nn import functional as F
+from toys import planned
 
 import capsulate
 from capsulate import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
+from capsulate.models.hub import without_local_path
 from capsulate.options.rules import PRESENT_FORMAT as FORMAT
 
 ENVIRONMENT = dict(os.environ)  # before any fixture
@@ -111,6 +113,49 @@ def test_a_model_file_cannot_make_transformers_fetch_code(on_backbone, hub):
     with pytest.raises(CapsulateError, match="damaged"):
         capsulate.load("model")
     assert hub.requests == []
+
+
+def test_transformers_is_never_left_to_fetch_kernels(backbones, on_backbone, monkeypatch):
+    """It would wherever the package `kernels` is installed, unless it is told not to."""
+    from transformers import PreTrainedModel
+
+    asked = []
+    monkeypatch.setattr("transformers.modeling_utils._kernels_enabled", lambda: True)
+    monkeypatch.setattr(PreTrainedModel, "set_use_kernels", lambda _, use_kernels, *rest: asked.append(use_kernels))
+    capsulate.create_model("cnn", (3, 40, 40), 3, backbone=str(backbones / "dinov2"))
+    capsulate.load(on_backbone)
+    assert asked == [False, False]
+
+
+def test_a_network_with_fixed_windows_gets_its_own_size(backbones, photos):
+    assert planned(photos, backbone=backbones / "swin").recipe.size == (40, 40)
+    assert planned(photos, backbone=backbones / "dinov2").recipe.size == (24, 24)
+
+
+@pytest.mark.parametrize(
+    ("backbone", "stored"),
+    [
+        ("/home/ada/nets/mine", "mine"),
+        ("C:\\Users\\ada\\mine", "mine"),
+        ("\\\\server\\ada\\mine", "mine"),
+        ("/home/ada/None", "./None"),
+        ("facebook/dinov2-small", "facebook/dinov2-small"),
+    ],
+)
+def test_a_folder_is_cut_down_to_its_name(backbone, stored):
+    assert without_local_path({"backbone": backbone, "types": 3}) == {"backbone": stored, "types": 3}
+    assert without_local_path({"types": 3}) == {"types": 3}
+
+
+def test_a_torchvision_that_cannot_be_imported_gets_one_message(backbones, photos):
+    Path("site/torchvision").mkdir(parents=True)
+    Path("site/torchvision/__init__.py").write_text("raise RuntimeError('its operators do not fit this torch')")
+    Path("site/torchvision-0.25.0.dist-info").mkdir()
+    Path("site/torchvision-0.25.0.dist-info/METADATA").write_text("Name: torchvision\nVersion: 0.25.0\n")
+    paths = os.pathsep.join(["site", *filter(None, [os.environ.get("PYTHONPATH")])])
+    command = [sys.executable, "-m", "capsulate", "train", photos, "--backbone", backbones / "dinov2"]
+    done = subprocess.run(command, capture_output=True, text=True, env=os.environ | {"PYTHONPATH": paths})
+    assert (done.returncode, "Traceback" in done.stderr, "torchvision" in done.stderr) == (2, False, True), done.stderr
 
 
 def test_the_real_default(large_photos):

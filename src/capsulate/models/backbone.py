@@ -3,11 +3,12 @@
 import inspect
 import json
 import math
+import os
+import traceback
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Self
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -15,10 +16,10 @@ from torch.nn import functional as F
 from capsulate.errors import CapsulateError
 from capsulate.models import hub
 from capsulate.models.base import Shape
+from capsulate.models.processor import input_rules
 from capsulate.options.matrix import DEFAULT_BACKBONE
 from capsulate.validation import require
 
-_IMAGENET = {"image_mean": [0.485, 0.456, 0.406], "image_std": [0.229, 0.224, 0.225]}
 _USUAL_STRIDE = 32
 _LARGEST_GRID = 7
 _INNER_DEPTH = 0.75
@@ -37,28 +38,29 @@ def describe(name: str) -> dict[str, Any]:
         f"The backbone {name} needs code of its own, which Capsulate never runs. Choose one that transformers has.",
     )
     network = _configuration(name, config.get("vision_config") or config)[1]
-    rules: dict[str, Any] = _IMAGENET | {"size": getattr(network, "image_size", 224)}
-    rules |= {key: value for key, value in (processor or {}).items() if value is not None}
-    try:
-        size = rules["crop_size" if rules.get("do_center_crop", True) and "crop_size" in rules else "size"]
-        sides = size.values() if isinstance(size, dict) else size if isinstance(size, list | tuple) else [size]
-        scale = 255 * rules.get("rescale_factor", 1 / 255) if rules.get("do_rescale", True) else 255
-        mean, spread = (rules["image_mean"], rules["image_std"]) if rules.get("do_normalize", True) else (0, 1)
-        return {
-            "network": _wanted(json.loads(network.to_json_string(use_diff=False))),
-            "mean": (np.atleast_1d(mean) / scale).tolist(),
-            "spread": (np.atleast_1d(spread) / scale).tolist(),
-            "bgr": bool(rules.get("do_flip_channel_order")),
-            "side": int(min(filter(None, sides))),
-        }
-    except (TypeError, ValueError, ArithmeticError) as error:
-        raise CapsulateError(f"preprocessor_config.json of the backbone {name} is damaged: {error}.") from error
+    with _quietly():
+        rules = input_rules(name, network, _wanted(processor or {}))
+    return {"network": _wanted(json.loads(network.to_json_string(use_diff=False))), **rules}
 
 
 def suitable_side(description: Mapping[str, Any], side: float) -> int:
-    """Return the input's side for images of this side: whole patches, from half of the backbone's own to all."""
-    patch, own = _patch(description["network"]), description["side"]
-    return int(min(max(round(side / patch), math.ceil(own / 2 / patch)) * patch, own))
+    """Return the input's side for images of this side: whole patches, from half of the backbone's own to all.
+
+    A network that cannot read that size, such as Swin with its fixed windows, gets its own.
+    """
+    patch, own = _patch(description["network"]), int(description["side"])
+    patches = max(round(side / patch), math.ceil(own / 2 / patch))
+    fitted = patches * patch
+    return fitted if fitted < own and _can_read(description, fitted) else own
+
+
+def _can_read(description: Mapping[str, Any], side: int) -> bool:
+    try:
+        with torch.device("meta"):
+            Backbone("", description, (1, side, side))
+    except CapsulateError:
+        return False
+    return True
 
 
 class Backbone(nn.Module):
@@ -73,12 +75,12 @@ class Backbone(nn.Module):
     spread: Tensor
 
     def __init__(self, name: str, description: Mapping[str, Any], input_shape: Shape) -> None:
-        from transformers.initialization import no_init_weights
-
         super().__init__()
         self.name, self.bgr, self.patch = name, description["bgr"], _patch(description["network"])
         self.description = description
         self.kind, config = _configuration(name, description["network"])
+        from transformers.initialization import no_init_weights
+
         self.channels = getattr(config, "num_channels", 3)
         require(
             input_shape[0] in (1, self.channels),
@@ -136,7 +138,8 @@ class Backbone(nn.Module):
         rows, columns = height // self.patch, width // self.patch
         while rows * columns > hidden.shape[1]:  # as where stages merge patches
             rows, columns = -(-rows // 2), -(-columns // 2)
-        if (extra := hidden.shape[1] - rows * columns) > _MOST_EXTRA_TOKENS:
+        extra = hidden.shape[1] - rows * columns
+        if extra > _MOST_EXTRA_TOKENS:
             raise ValueError(f"its {hidden.shape[1]} tokens form no grid")
         return hidden[:, 0] if extra else hidden.mean(1), hidden[:, extra:].mT.unflatten(2, (rows, columns))
 
@@ -158,16 +161,19 @@ class Backbone(nn.Module):
                 dtype=torch.float32,
                 ignore_mismatched_sizes=True,
                 output_loading_info=True,
+                use_kernels=False,  # which would fetch code from the hub, and run it
                 **self.building,
             )
-        if lacking := sorted([*faults["missing_keys"], *(key for key, *_ in faults["mismatched_keys"])]):
+        lacking = sorted([*faults["missing_keys"], *(key for key, *_ in faults["mismatched_keys"])])
+        if lacking:
             raise CapsulateError(f"The weights of the backbone {self.name} do not fit its configuration: {lacking[0]}.")
         weights.update({prefix + key: value for key, value in loaded.state_dict().items()})
 
 
 def _configuration(name: str, values: Mapping[str, Any]) -> tuple[Any, Any]:
     """Return the network's class and its configuration. `values` may come from a stranger's file."""
-    from transformers import CONFIG_MAPPING, MODEL_MAPPING
+    with _naming_a_broken_torchvision():
+        from transformers import CONFIG_MAPPING, MODEL_MAPPING
 
     kind, values = str(values.get("model_type")), _wanted(values)
     unfit = CapsulateError(
@@ -180,9 +186,10 @@ def _configuration(name: str, values: Mapping[str, Any]) -> tuple[Any, Any]:
         f"Capsulate never runs. Choose one such as {DEFAULT_BACKBONE}.",
     )
     # A network that is made of others would fetch them, and one that hides patches would give other features each time.
-    if CONFIG_MAPPING[kind].sub_configs or CONFIG_MAPPING[kind] not in MODEL_MAPPING or "mask_ratio" in values:
-        raise unfit
-    network = MODEL_MAPPING[CONFIG_MAPPING[kind]]
+    with _naming_a_broken_torchvision():
+        if CONFIG_MAPPING[kind].sub_configs or CONFIG_MAPPING[kind] not in MODEL_MAPPING or "mask_ratio" in values:
+            raise unfit
+        network = MODEL_MAPPING[CONFIG_MAPPING[kind]]
     if getattr(network, "main_input_name", None) != "pixel_values":
         raise unfit
     try:
@@ -197,7 +204,8 @@ def _wanted(config: Mapping[str, Any]) -> dict[str, Any]:
 
 
 def _patch(config: Mapping[str, Any]) -> int:
-    return patch if isinstance(patch := config.get("patch_size"), int) and patch > 0 else _USUAL_STRIDE
+    patch = config.get("patch_size")
+    return patch if isinstance(patch, int) and patch > 0 else _USUAL_STRIDE
 
 
 def _accepted(function: Any, **arguments: bool) -> dict[str, bool]:
@@ -206,6 +214,20 @@ def _accepted(function: Any, **arguments: bool) -> dict[str, bool]:
 
 def _taken(weights: dict[str, Tensor], prefix: str) -> dict[str, Tensor]:
     return {key.removeprefix(prefix): weights.pop(key) for key in list(weights) if key.startswith(prefix)}
+
+
+@contextmanager
+def _naming_a_broken_torchvision() -> Iterator[None]:
+    """`transformers` imports torchvision wherever that is installed, and hides why the import failed."""
+    try:
+        yield
+    except Exception as error:
+        if f"{os.sep}torchvision{os.sep}" not in "".join(traceback.format_exception(error)):
+            raise
+        raise CapsulateError(
+            "transformers cannot import the installed torchvision, which may have been built for another torch. "
+            "Install the torchvision that fits, or uninstall it: Capsulate needs none."
+        ) from error
 
 
 @contextmanager
