@@ -7,6 +7,7 @@ from collections import Counter
 from pathlib import Path
 
 import pytest
+from toys import QUICK, patterns
 
 import capsulate
 from capsulate import CapsulateError
@@ -72,6 +73,20 @@ def test_training_outlasts_a_scanner_that_holds_each_new_file(run, monkeypatch):
     monkeypatch.setattr(Path, "replace", scanned)
     assert run() == 1
     assert {Path(name).suffix for name in tries} >= {".images", ".safetensors", ".csv", ".json"}
+
+
+def test_a_run_and_its_copy_of_the_data_appear_although_a_scanner_holds_them(monkeypatch):
+    denied, rename = [], Path.rename
+
+    def scanned(path, target):
+        if target.name not in denied:
+            denied.append(target.name)
+            raise PermissionError(errno.EACCES, "Access is denied")
+        return rename(path, target)
+
+    monkeypatch.setattr(Path, "rename", scanned)
+    assert capsulate.train(patterns(3, 20), out="run", report=False, **QUICK).finished
+    assert len(denied) == 2
 
 
 def test_a_file_that_stays_held_gets_a_message_and_keeps_its_content(monkeypatch):

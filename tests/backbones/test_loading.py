@@ -9,7 +9,7 @@ import pytest
 import safetensors.torch
 import torch
 from torch.nn import functional as F
-from toys import planned
+from toys import planned, weights_of
 
 import capsulate
 from capsulate import CapsulateError
@@ -145,6 +145,28 @@ def test_a_network_with_fixed_windows_gets_its_own_size(backbones, photos):
 def test_a_folder_is_cut_down_to_its_name(backbone, stored):
     assert without_local_path({"backbone": backbone, "types": 3}) == {"backbone": stored, "types": 3}
     assert without_local_path({"types": 3}) == {"types": 3}
+
+
+def test_a_model_file_names_no_folder_and_recipes_still_replay(backbones, photos):
+    def stored(run):
+        return read_tensors(run.path / "model.safetensors", "model", FORMAT)
+
+    def replays(run):
+        return weights_of(capsulate.train(photos, recipe=run.path / "recipe.toml", report=False)) == weights_of(run)
+
+    folder = shutil.copytree(backbones / "dinov2", Path("private/mine").absolute())
+    first = capsulate.train(photos, backbone=folder, epochs=1, report=False)
+    description, weights = stored(first)
+    assert (description["options"]["backbone"], "private" in str(description)) == ("mine", False)
+    assert replays(first)
+
+    shutil.rmtree(folder)
+    description["options"]["backbone"] = str(folder)  # as earlier versions stored it
+    write_tensors(Path("earlier"), "model", description, weights)
+    for start in first.path, "earlier":
+        tuned = capsulate.train(photos, start_from=start, epochs=1, report=False)
+        assert stored(tuned)[0]["options"]["backbone"] == "mine"
+        assert replays(tuned)
 
 
 def test_a_torchvision_that_cannot_be_imported_gets_one_message(backbones, photos):

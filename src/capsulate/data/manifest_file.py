@@ -18,7 +18,7 @@ from capsulate.data.readers.sources import locate, require_in_place
 from capsulate.data.scanning import Data, scan_images, table_digest
 from capsulate.data.stored_lists import list_of, of_type, optional_label, optional_text, pack, text, texts, unpack
 from capsulate.errors import CapsulateError
-from capsulate.files import read_json, write_atomically
+from capsulate.files import patiently, read_json, write_atomically
 from capsulate.options.data import GIVEN, Reading
 from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.validation import coerce, from_mapping, require
@@ -90,7 +90,7 @@ def _keep_copy(manifest: Manifest, folder: Path) -> None:
         shutil.rmtree(partial, ignore_errors=True)
         partial.mkdir()
         manifest.save_copy(partial)
-        partial.rename(folder / GIVEN)
+        patiently(lambda: partial.rename(folder / GIVEN))
     except OSError as error:
         raise CapsulateError(f"Cannot keep the data in {folder}. Make room, or choose another place.") from error
     finally:

@@ -13,6 +13,7 @@ from capsulate.data.signatures import SeenImages
 from capsulate.errors import CapsulateError
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, build_model
+from capsulate.models.hub import without_local_path
 from capsulate.options.data import Reading
 from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.tasks import Calibration
@@ -38,7 +39,7 @@ def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> 
     description = {
         "format": PRESENT_FORMAT,
         "model": contents.model.name,
-        "options": asdict(contents.model.options),
+        "options": without_local_path(asdict(contents.model.options)),
         "classes": contents.classes,
         "preprocessing": contents.preprocessing.to_dict(),
         "reading": contents.reading,

@@ -13,7 +13,7 @@ from capsulate import console
 from capsulate.data import SplitName
 from capsulate.data.signatures import SeenImages
 from capsulate.evaluation import Predictions
-from capsulate.files import write_json
+from capsulate.files import patiently, write_json
 from capsulate.inference.model_file import MODEL_FILE, ModelFile, write_model
 from capsulate.models import ModelOutput
 from capsulate.tasks import Calibration, is_correct
@@ -241,4 +241,4 @@ class Loop:
         write_history(self.folder, self.progress.history)
         write_json(self.folder / METRICS_FILE, metrics)
         if self.is_slow_to_save:
-            (self.folder / STATE_FILE).unlink()
+            patiently((self.folder / STATE_FILE).unlink)

@@ -6,6 +6,7 @@ import re
 import shutil
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from itertools import compress
 from pathlib import Path
 from typing import Any, Literal
@@ -14,7 +15,7 @@ from capsulate import console
 from capsulate.data import MANIFEST_FILE, Data, Manifest, Split, read_manifest, require_in_place, rows_of, scan
 from capsulate.errors import CapsulateError
 from capsulate.evaluation import Evaluation
-from capsulate.files import csv_text, locked, read_json, write_atomically
+from capsulate.files import csv_text, locked, patiently, read_json, write_atomically
 from capsulate.inference.model_file import MODEL_FILE
 from capsulate.markup import html_table
 from capsulate.options.recipe import Recipe
@@ -141,7 +142,7 @@ def write_history(folder: Path, history: list[Epoch]) -> None:
             console.warn(f"Another program holds {folder / HISTORY_FILE}. Until it lets go, see {spare.name}.")
         write_atomically(spare, text)
     else:
-        spare.unlink(missing_ok=True)
+        patiently(partial(spare.unlink, missing_ok=True))
 
 
 def validation_text(classes: tuple[str, ...], split: Split) -> bytes:
@@ -180,7 +181,7 @@ def create_run(out: Path | None, name: str, fill: Callable[[Path], None]) -> Run
         while True:
             folder = out or parent / f"{_last_number(parent) + 1}-{name}"
             try:
-                return Run(staging.rename(folder))
+                return Run(patiently(partial(staging.rename, folder)))
             except OSError:
                 if out is not None or not folder.exists():  # else another run has just taken this number
                     require_unused(folder)
