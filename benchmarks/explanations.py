@@ -1,61 +1,103 @@
-"""How often a map's peak is on the digit, for MNIST digits among clutter. Usage: explanations.py RUN [KEY=VALUE ...]
+"""Whether a run's maps are true, on images of one dark object on white, such as plankton.
 
-It trains RUN unless that exists.
+Usage: explanations.py RUN [--split val|test] [--images N]
+
+The object is every pixel of the network's input that is darker than 240 of 255, with whatever those enclose.
+
+Pointing asks whether a map's peak lies on the object. The image's own ink would pass that, so deletion asks more. It
+whitens the 30% of the object that a map ranks first, and gives the probability that is left to the predicted class.
 """
 
-import copy
-import sys
-from pathlib import Path
+import argparse
 
 import numpy as np
 import torch
+from scipy import ndimage
 
 import capsulate
-from capsulate.data import DataOptions, load_dataset, scan
+from capsulate.data import load_splits
+from capsulate.explanations.maps import explain_decoded
+from capsulate.explanations.pixels import smoothed
 
-SIDE, SCRAPS = 60, 6
-
-
-def cluttered(split, count, seed):
-    """Images with scraps of other digits, their labels, and the box round each digit's ink as a mask."""
-    random, digits = np.random.default_rng(seed), split.images[:, 0].numpy()
-    images, boxes = np.zeros((2, count, SIDE, SIDE), np.uint8)
-    corners = random.integers(0, SIDE - 27, (count, 2))
-    for image, box, digit, (top, left) in zip(images, boxes, digits, corners, strict=False):
-        for _ in range(SCRAPS):
-            other, (a, b), (c, d) = (
-                random.integers(len(digits)),
-                random.integers(6, 15, 2),
-                random.integers(0, SIDE - 7, 2),
-            )
-            np.maximum(
-                image[c : c + 8, d : d + 8], digits[other, a : a + 8, b : b + 8], out=image[c : c + 8, d : d + 8]
-            )
-        np.maximum(image[top : top + 28, left : left + 28], digit, out=image[top : top + 28, left : left + 28])
-        rows, columns = np.nonzero(digit)
-        box[top + rows.min() : top + rows.max() + 1, left + columns.min() : left + columns.max() + 1] = 1
-    return images, split.labels[:count].numpy(), boxes
+DARKER_THAN = 240 / 255
+DELETED_SHARE = 0.3
+KINDS = "map", "evidence", "routed", "grad_cam"
 
 
-run, settings = Path(sys.argv[1]), dict(each.split("=") for each in sys.argv[2:])
-mnist = load_dataset(scan("mnist"), DataOptions())
-if not run.exists():
-    capsulate.train(
-        cluttered(mnist.train, 20_000, 0)[:2], out=run, epochs=5, optimizer="muon", report=False, **settings
-    )
-images, labels, boxes = cluttered(mnist.test, 1000, 2)
-trained = capsulate.load(run)
-untrained = copy.deepcopy(trained)
-torch.manual_seed(0)
-fresh = capsulate.create_model(trained.model.name, (1, SIDE, SIDE), 10, **trained.model.options.to_dict())
-untrained.model.load_state_dict(dict(fresh.named_parameters()), strict=False)
-ours, random = (capsulate.explain(each, list(images)) for each in (trained, untrained))
-right = np.flatnonzero([each.label == str(label) for each, label in zip(ours, labels, strict=True)])
-print(f"{len(right)} of 1,000 answers are right. The box is {boxes.mean():.1%} of an image.")
-for name in ["routed"] * (ours[0].routed is not None) + ["grad_cam"]:
-    maps, others = (np.stack([getattr(each[index], name).ravel() for index in right]) for each in (ours, random))
-    hits = [
-        boxes[right].reshape(len(right), -1)[np.arange(len(right)), each.argmax(1)].mean() for each in (maps, others)
-    ]
-    likeness = np.mean([np.corrcoef(a, b)[0, 1] for a, b in zip(maps, others, strict=True) if a.any() and b.any()])
-    print(f"{name}: on the digit {hits[0]:.1%}; with random weights {hits[1]:.1%}, and a correlation of {likeness:.2f}")
+def with_random_weights(run):
+    """Return the run's classifier with every matrix and kernel drawn anew at its own spread, also in a backbone."""
+    classifier = capsulate.load(run)
+    with torch.no_grad():
+        for parameter in classifier.model.parameters():
+            if parameter.ndim > 1:
+                parameter.normal_(std=parameter.std().item())
+    return classifier
+
+
+def maps_of(classifier, pixels, labels=None):
+    """Return each kind of map that the model has, as [N, H, W]."""
+    explanations = list(explain_decoded(classifier, pixels, labels))
+    maps = {kind: [getattr(explanation, kind) for explanation in explanations] for kind in KINDS}
+    return {kind: torch.from_numpy(np.stack(found)) for kind, found in maps.items() if found[0] is not None}
+
+
+def pointing(maps, objects):
+    """Return the share of the peaks that lie on the object. A blank map is a miss."""
+    heights, peaks = maps.flatten(1).max(1)
+    hits = objects.flatten(1)[torch.arange(len(maps)), peaks] & (heights > 0)
+    return hits.float().mean().item()
+
+
+def probabilities_of(classifier, images):
+    return classifier.calibration.probabilities(classifier.infer(images, scaled=True).logits.double())
+
+
+def after_deletion(classifier, images, objects, labels, maps):
+    """Return the probability of each image's label, once the part of the object that its map ranks first is gone."""
+    on_object = objects.flatten(1)
+    tie_breaks = 1e-6 * torch.rand(on_object.shape)
+    order = torch.where(on_object, maps.flatten(1) + tie_breaks, -torch.inf).argsort(1, descending=True)
+    deleted = order.argsort(1) < DELETED_SHARE * on_object.sum(1, keepdim=True)
+    fading = smoothed(deleted.view_as(objects).float())[:, None]  # A sharp hole would be a feature of its own.
+    return probabilities_of(classifier, images + fading * (1 - images))[torch.arange(len(images)), labels]
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("run")
+    parser.add_argument("--split", choices=["val", "test"], default="test")
+    parser.add_argument("--images", type=int, default=400)
+    arguments = parser.parse_args()
+    torch.manual_seed(0)
+
+    classifier = capsulate.load(arguments.run)
+    split = load_splits(capsulate.Run(arguments.run).manifest(None), [arguments.split])[arguments.split]
+    pixels = split.at_most(arguments.images)[:]
+    images = classifier.preprocessing.to_input(pixels)
+    dark = (images.mean(1) < DARKER_THAN).numpy()
+    objects = torch.from_numpy(np.stack([ndimage.binary_fill_holes(mask) for mask in dark]))
+    probabilities = probabilities_of(classifier, images)
+    labels, runners_up = probabilities.topk(2).indices.T
+    print(f"{len(images)} {arguments.split} images. The object is {objects.float().mean():.1%} of an image.")
+
+    trained = maps_of(classifier, pixels)
+    untrained = maps_of(with_random_weights(arguments.run), pixels, labels)
+    for kind, maps in trained.items():
+        blank = int((maps.flatten(1).amax(1) == 0).sum())
+        with_random = f"{pointing(untrained[kind], objects):.1%}" if kind in untrained else "no map"
+        print(f"{kind}: peak on the object {pointing(maps, objects):.1%}, random weights {with_random}, {blank} blank")
+
+    del trained["map"]  # It is one of the others.
+    rankings = trained | {
+        "evidence with random weights": untrained["evidence"],
+        "evidence for the runner-up": maps_of(classifier, pixels, runners_up)["evidence"],
+        "the ink": smoothed(1 - images.mean(1)),
+    }
+    print(f"Mean probability before deletion: {probabilities.amax(1).mean():.3f}")
+    for name, maps in rankings.items():
+        left = after_deletion(classifier, images, objects, labels, maps)
+        print(f"After deletion by {name}: {left.mean():.3f} (standard error {left.std() / len(left) ** 0.5:.3f})")
+
+
+if __name__ == "__main__":
+    main()

@@ -130,16 +130,19 @@ def explain(model: Path, /, *paths: Path, out: Path, poses: bool = False) -> int
         out: The folder for the pictures, one PNG for each image
         poses: Also draw what each dimension of the class capsule stands for. This needs a decoder
     """
+    from capsulate.explanations.figures import figure, save_figure
     from capsulate.explanations.maps import explain_decoded
-    from capsulate.explanations.overlays import figure, require_decoder, save_figure
+    from capsulate.explanations.overlays import has_decoder
     from capsulate.inference.sources import decode_sources, single_images
 
     require(paths, "Give the images to explain, as files or folders.")
     classifier = capsulate.load(model)
     unreadable: list[Skipped] = []
     written: set[Path] = set()
-    if poses:
-        require_decoder(classifier.model)
+    require(
+        has_decoder(classifier.model) or not poses,
+        f"--poses draws with a decoder, and this {classifier.model.name} has none. Train capsnet for that.",
+    )
     files = list(single_images(paths, classifier.preprocessing))
     make_folder(out)
     for file in files:

@@ -141,6 +141,10 @@ class Model(nn.Module, ABC):
     def forward_loss(self, features: Tensor, targets: Targets) -> Tensor:
         return self.loss(features, targets.labels, targets.epoch)
 
+    def feature_map(self, features: Tensor) -> Tensor | None:
+        """Return features, or their gradient, laid out as [N, channels, rows, columns], if they lie on a grid."""
+        return None
+
     def cacheable_trunk(self) -> nn.Module | None:
         """Return the module on which `forward_features` depends, if training needs nothing else of the images."""
         return None
@@ -203,6 +207,13 @@ class TrunkAndHead(Model):
 
     def loss(self, images: Tensor, labels: Tensor, epoch: int | Tensor = 0) -> Tensor:
         return self.forward_loss(self.forward_features(images), Targets(labels, task_of(labels), epoch, images))
+
+    def feature_map(self, features: Tensor) -> Tensor | None:
+        """A trunk that gives tokens says what `grid` they form. Its first token is the class token."""
+        if features.ndim == 3 and hasattr(self.trunk, "grid"):
+            grid: Any = self.trunk.grid
+            return torch.unflatten(features[:, 1:].mT, 2, grid)
+        return features if features.ndim == 4 and features[0, 0].numel() > 1 else None
 
     def cacheable_trunk(self) -> nn.Module | None:
         """A decoder learns to draw the images themselves, so their features would not be enough."""

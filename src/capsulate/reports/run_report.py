@@ -17,7 +17,7 @@ from capsulate.evaluation import Evaluation, Predictions, tables
 from capsulate.evaluation.plots import plots
 from capsulate.explanations.diagnostics import inspect_routing, robustness, routed_layers
 from capsulate.explanations.maps import explain_decoded
-from capsulate.explanations.overlays import decoded, has_decoder, heated, tiled
+from capsulate.explanations.overlays import decoded, has_decoder, heat_key, heated, tiled
 from capsulate.inference import Classifier
 from capsulate.models.vector import VectorModel
 from capsulate.reports.charts import Line, address, assignment_chart, line_chart, picture
@@ -32,13 +32,13 @@ from capsulate.validation import require
 _SCORED, _WARPED, _INSPECTED, _RECONSTRUCTED = 10_000, 500, 100, 12
 _MISTAKES, _RIGHT_ANSWERS = 18, 6
 _MOST_CLASSES_IN_A_MATRIX = 120
+_KEY_SIZE = 120, 12
 _PLOTS = {"roc": "ROC curves", "precision-recall": "Precision against recall", "reliability": "Reliability"}
 
 
 class Shown(NamedTuple):
     picture: str
-    overlay: str | None
-    is_routed: bool  # or else by Grad-CAM
+    overlay: str
     name: str
     truth: str
     predicted: str
@@ -152,6 +152,7 @@ def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> 
         "right": list(
             _shown(classifier, split, predictions, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])
         ),
+        "heat_key": picture(heat_key(*_KEY_SIZE)),
         "routing": routing,
         "assignments": {layer.name: assignment_chart(layer.assignments) for layer in layers if layer.assignments},
         # Each of its 15 changes would be a pass through a backbone.
@@ -184,13 +185,10 @@ def _mistakes(classifier: Classifier, split: Split, predictions: Predictions) ->
 def _shown(classifier: Classifier, split: Split, predictions: Predictions, indices: Any) -> Iterator[Shown]:
     pixels = split[torch.from_numpy(indices)]
     for index, image, explanation in zip(indices, pixels, explain_decoded(classifier, pixels), strict=True):
-        plain, strengths = tiled(classifier.preprocessing.to_input(image)[None, None]), explanation.map
-        overlay = None if strengths is None else picture(heated(plain, strengths))
+        plain = tiled(classifier.preprocessing.to_input(image)[None, None])
+        overlay = picture(heated(plain, explanation.map))
         labels = [
             " + ".join(compress(predictions.classes, rows[index])) or "no label"
             for rows in (predictions.y_true, predictions.y_pred)
         ]
-        is_routed = explanation.parts is not None
-        yield Shown(
-            picture(plain), overlay, is_routed, split.names[index], labels[0], labels[1], explanation.probability
-        )
+        yield Shown(picture(plain), overlay, split.names[index], labels[0], labels[1], explanation.probability)
