@@ -14,7 +14,7 @@ def upgrade_recipe(settings: Stored, stored_format: int) -> Stored:
     """Upgrade the settings of a run. They are complete, so no preset lies under them."""
     if stored_format < 3:
         # Format 1 has no `as_is`, and read its data as format 2 does with that option on.
-        settings = {"as_is": True, "read_as_format": 2} | settings
+        settings = {"as_is": True, "read_as_format": 2, "priors": "data"} | settings
     return {"preset": "none"} | settings
 
 
@@ -49,5 +49,5 @@ def upgrade_sweep(description: Stored) -> Stored:
 def _named_task(task: Stored | None) -> Stored:
     """Before format 3 a task had no name, and only that of several labels had any values."""
     if task:
-        return {"name": "multilabel"} | task
-    return {"name": "multiclass", "offset": 0.0, "thresholds": []}
+        return {"name": "multilabel", "log_priors": []} | task
+    return {"name": "multiclass", "offset": 0.0, "thresholds": [], "log_priors": []}

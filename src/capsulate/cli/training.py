@@ -125,5 +125,12 @@ def _summarize(run: "Run") -> None:
         aside = "" if without_leaks is None else f" ({without_leaks:.2%} without leaked images)"
         if macro_f1 is not None:
             say(f"{title} exact match: {accuracy:.2%}{aside}, macro F1: {macro_f1:.3f}")
+        elif weakest := metrics.get(f"{split}_weakest_class"):
+            say(
+                f"{title} balanced accuracy: {metrics[f'{split}_balanced_accuracy']:.2%}, accuracy: {accuracy:.2%}{aside}"
+            )
+            say(
+                f"  Weakest class: {weakest['name']}, found in {weakest['recall']:.1%} of its {weakest['images']:,} images"
+            )
         else:
             say(f"{title} accuracy: {accuracy:.2%}{aside}")

@@ -73,12 +73,18 @@ class Calls:
         return endings[calibration.task.name](calibration)
 
     def _answer_multilabel(self, calibration: Calibration) -> Call:
-        temperature, offset, _ = calibration.curve
+        temperature, offset = calibration.curve.temperature, calibration.curve.offset
         line = f"return answer_several(&logits, {offset:.8e}f, {temperature:.8e}f, probabilities);"
         return Call(files=["answer_several.c"], lines=[line])
 
     def _answer_multiclass(self, calibration: Calibration) -> Call:
-        lines = [f"const int best = answer(&logits, {calibration.curve.temperature:.8e}f, probabilities);"]
+        temperature, log_priors = calibration.curve.temperature, calibration.curve.log_priors
+        lines = []
+        if log_priors:
+            priors = self.constant("priors", temperature * torch.tensor(log_priors))
+            lines.append(f"for (int label = 0; label < {len(log_priors)}; label++)")
+            lines.append(f"    ((float *)logits.values)[label] -= {priors}[label];")
+        lines.append(f"const int best = answer(&logits, {temperature:.8e}f, probabilities);")
         familiarity = calibration.familiarity
         if not familiarity:
             return Call(["answer.c"], [*lines, "return best;"])

@@ -55,6 +55,9 @@ class Recipe(Augmentation, DataOptions):
     milestones: tuple[int, ...] | None = option("Training", "Divide the rate by 10 after these epochs", within=_STEPS)
     plateau: int = option("Training", "Divide the rate by 10 after so many epochs without gain", 0, within=_STEPS)
     patience: int = option("Training", "Stop after so many epochs without gain", 0, within=_STEPS)
+    priors: Literal["auto", "equal", "data"] = option(
+        "Training", "Answer as if all classes were equally common, or as common as in the data; default auto", "auto"
+    )
     keep: Literal["best", "last"] = option("Training", "Keep the epoch that validates best, or the last", "best")
 
     device: str = option("Machine", "auto, cpu, cuda, cuda:N or mps", "auto")

@@ -4,6 +4,7 @@ Each value follows from the others, whether those were typed or resolved, so typ
 """
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from capsulate.data import Manifest, Notice
@@ -13,9 +14,11 @@ from capsulate.models.backbone import describe, suitable_side
 from capsulate.options.architecture import Options
 from capsulate.options.matrix import TrunkOptions
 from capsulate.options.recipe import MOST_EPOCHS, Recipe
+from capsulate.validation import require
 
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
 _SMALL_DATA = 5_000
+_UNEQUAL_RATIO = 5
 _LEAST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_OF_A_HEAD = 4, 100, 25
 
 
@@ -55,6 +58,19 @@ def with_fitted_trunk(recipe: Recipe) -> Recipe:
     if window > options.usual_window and not recipe.trunk_window:
         fitted["trunk_window"] = window
     return replace(recipe, architecture=recipe.architecture | fitted)
+
+
+def are_very_unequal(log_priors: Sequence[float]) -> bool:
+    """Return whether the largest class has at least five times the images of the smallest."""
+    return bool(log_priors) and max(log_priors) - min(log_priors) >= math.log(_UNEQUAL_RATIO) - 1e-9
+
+
+def with_priors(recipe: Recipe, log_priors: Sequence[float], is_own_data: bool) -> Recipe:
+    """Resolve whether the model answers as if its classes were equally common. A benchmark keeps its own priors."""
+    require(log_priors or recipe.priors != "equal", "--priors equal has no effect on several labels. Leave it out.")
+    if recipe.priors != "auto":
+        return recipe
+    return replace(recipe, priors="equal" if is_own_data and are_very_unequal(log_priors) else "data")
 
 
 def with_schedule(recipe: Recipe, training_images: int) -> Recipe:

@@ -15,6 +15,8 @@ class Curve(NamedTuple):
     """The logit that means a probability of one half, where each class is a question of its own."""
     thresholds: tuple[float, ...] = ()
     """The probability from which each class is given, where there is no single winner."""
+    log_priors: tuple[float, ...] = ()
+    """The logarithm of each class's share of the training images, if the probabilities are to be rid of those."""
 
 
 class Task(ABC):
@@ -46,6 +48,10 @@ class Task(ABC):
     @abstractmethod
     def fit(self, logits: Tensor, labels: Tensor) -> Curve:
         """Return the curve that suits these logits [N, classes] of held-out images."""
+
+    @abstractmethod
+    def log_priors(self, labels: Tensor, classes: int) -> tuple[float, ...]:
+        """Return the logarithm of each class's share of these labels, or nothing if the classes do not compete."""
 
     @abstractmethod
     def probabilities(self, logits: Tensor, curve: Curve) -> Tensor:

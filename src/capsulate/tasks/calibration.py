@@ -77,12 +77,16 @@ class Calibration:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the keys `temperature` and `task`, as a model file stores them. The familiarity is tensors."""
-        temperature, offset, thresholds = self.curve
-        task = {"name": self.task.name, "offset": offset, "thresholds": thresholds}
-        return {"temperature": temperature, "task": task}
+        curve = self.curve._asdict()
+        return {"temperature": curve.pop("temperature"), "task": {"name": self.task.name, **curve}}
 
     @classmethod
     def from_dict(cls, stored: Mapping[str, Any], familiarity: Familiarity | None = None) -> Self:
         task = stored["task"]
-        curve = Curve(float(stored["temperature"]), float(task["offset"]), tuple(map(float, task["thresholds"])))
+        curve = Curve(
+            temperature=float(stored["temperature"]),
+            offset=float(task["offset"]),
+            thresholds=tuple(map(float, task["thresholds"])),
+            log_priors=tuple(map(float, task["log_priors"])),
+        )
         return cls(TASKS[task["name"]], curve, familiarity)

@@ -49,8 +49,17 @@ class Multiclass(Task):
             return Curve(10**most)
         return Curve(10 ** brentq(overconfidence, least, most, xtol=1e-7))
 
+    def log_priors(self, labels: Tensor, classes: int) -> tuple[float, ...]:
+        """A class without an image counts as the largest, so that nothing favours it."""
+        counts = labels.bincount(minlength=classes).double()
+        return tuple((counts.where(counts > 0, counts.max()) / len(labels)).log().tolist())
+
     def probabilities(self, logits: Tensor, curve: Curve) -> Tensor:
-        return (logits / curve.temperature).softmax(1)
+        """Dividing a calibrated probability by its class's prior gives what it would be among equally common classes."""
+        calibrated = logits / curve.temperature
+        if curve.log_priors:
+            calibrated = calibrated - calibrated.new_tensor(curve.log_priors)
+        return calibrated.softmax(1)
 
     def decide(self, probabilities: Tensor, curve: Curve) -> Tensor:
         return probabilities.argmax(1)

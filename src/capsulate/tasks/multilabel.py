@@ -55,6 +55,10 @@ class Multilabel(Task):
         probabilities = self.probabilities(logits, curve)
         return curve._replace(thresholds=tuple(map(_best_threshold, probabilities.T, labels.T)))
 
+    def log_priors(self, labels: Tensor, classes: int) -> tuple[float, ...]:
+        """Each class has a threshold of its own, which already suits how rare it is."""
+        return ()
+
     def probabilities(self, logits: Tensor, curve: Curve) -> Tensor:
         return ((logits - curve.offset) / curve.temperature).sigmoid()
 

@@ -196,6 +196,8 @@ def _announce(folder: Path, trainer: Trainer, progress: Progress) -> None:
     console.notify(f"{dataset.name}: {counts}; {len(dataset.classes)} classes; input {shape}")
     if leaks := dataset.leaks():
         console.warn(f"{leaks} {folder / DUPLICATES_FILE} lists every pair." if dataset.duplicates.sets else leaks)
+    if recipe.priors == "equal":
+        console.notify("The model will answer as if all classes were equally common. --priors data turns that off.")
 
     schedule = ",".join(map(str, recipe.iterations or ()))
     name = " ".join(word for word in (recipe.model, recipe.variant, schedule) if word)

@@ -143,7 +143,9 @@ class Loop:
         self._require_finite()
         if not output.logits.isfinite().all():
             raise _DivergedError
-        calibration = Calibration(task, task.fit(output.logits, labels))
+        calibration = Calibration(
+            task, task.fit(output.logits, labels)._replace(log_priors=self.trainer.plan.log_priors)
+        )
         accuracy = None
         if self.dataset.val:
             accuracy = int(is_correct(calibration.labels(output.logits), labels).sum()) / len(labels)
@@ -192,7 +194,7 @@ class Loop:
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = self.progress.chosen_epoch
 
-    def _score_chosen_epoch(self) -> dict[str, float | None]:
+    def _score_chosen_epoch(self) -> dict[str, Any]:
         trainer, dataset = self.trainer, self.dataset
         trainer.model.load_state_dict(self.state.best)
         if self.recipe.finetune:  # the cached features may be those of another epoch's trunk
@@ -208,7 +210,7 @@ class Loop:
         if dataset.test:
             output = trainer.infer(dataset.test)
             self.predictions["test"] = predictions_on(dataset.test, dataset.classes, output, calibration)
-        metrics: dict[str, float | None] = {}
+        metrics: dict[str, Any] = {}
         for split, predictions in self.predictions.items():
             metrics |= metrics_of(split, predictions, dataset, calibration.task)
         return metrics

@@ -15,7 +15,7 @@ from capsulate.models import Model, build_model
 from capsulate.models.base import too_small
 from capsulate.options.recipe import Recipe
 from capsulate.settings.files import require_storable
-from capsulate.settings.resolving import options_of, with_schedule
+from capsulate.settings.resolving import options_of, with_priors, with_schedule
 from capsulate.tasks import Task, task_of
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
 from capsulate.training.callbacks import require_tensorboard
@@ -36,6 +36,8 @@ class Plan:
     task: Task
     rests_trunk: bool
     """Whether a trunk that has already been trained is left as it is, at a learning rate of 0."""
+    log_priors: tuple[float, ...]
+    """The priors that the model will learn, if its answers are to be rid of them."""
 
 
 def load_data(recipe: Recipe, manifest: Manifest) -> Dataset:
@@ -94,6 +96,10 @@ def make_plan(
         transfer(start, model, dataset.classes, build)
 
     task = task_of(train.labels)
+    log_priors = task.log_priors(train.labels, len(dataset.classes))
+    recipe = with_priors(recipe, log_priors, is_own_data=dataset.manifest.usual is None)
+    if recipe.priors == "data" or recipe.balance:  # under which it learns none
+        log_priors = ()
     # bfloat16 has eight bits, and would round deep images to little more than bytes.
     precision = "float32" if preprocessing.is_deep and recipe.precision == "auto" else recipe.precision
     resolved = replace(
@@ -105,7 +111,9 @@ def make_plan(
     )
     require_storable(resolved)
     is_trained = recipe.start_from is not None or trunk is not None
-    return Plan(resolved, dataset, model, task, rests_trunk=is_trained and recipe.trunk_rate_factor == 0)
+    return Plan(
+        resolved, dataset, model, task, rests_trunk=is_trained and recipe.trunk_rate_factor == 0, log_priors=log_priors
+    )
 
 
 def start_of(recipe: Recipe) -> Classifier | None:

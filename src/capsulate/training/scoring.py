@@ -1,6 +1,7 @@
 """The end of a run: fitting the chosen epoch's familiarity, and scoring it once on each held-out split."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
@@ -10,6 +11,7 @@ from capsulate.data.signatures import seen
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.evaluation.statistics import measure
 from capsulate.models import ModelOutput
+from capsulate.settings.resolving import are_very_unequal
 from capsulate.tasks import Calibration, Task
 from capsulate.tasks.familiarity import Familiarity
 from capsulate.training.trainer import Trainer
@@ -36,13 +38,15 @@ def with_familiarity(calibration: Calibration, trainer: Trainer, held_out: Model
     return replace(calibration, familiarity=familiarity)
 
 
-def metrics_of(split: SplitName, predictions: Predictions, dataset: Dataset, task: Task) -> dict[str, float | None]:
+def metrics_of(split: SplitName, predictions: Predictions, dataset: Dataset, task: Task) -> dict[str, Any]:
     """Return what metrics.json holds of one split."""
     evaluation = Evaluation(predictions)
-    metrics: dict[str, float | None] = {
+    metrics: dict[str, Any] = {
         "accuracy": evaluation.accuracy,
         "balanced_accuracy": evaluation.balanced_accuracy,
     }
+    if are_very_unequal(task.log_priors(dataset.train.labels, len(dataset.classes))):
+        metrics["weakest_class"] = _weakest_class(evaluation)
     if task.extra_metrics:
         overall, _ = measure(predictions, with_intervals=False)
         metrics |= {key: overall[name].value for key, name in task.extra_metrics.items()}
@@ -52,6 +56,14 @@ def metrics_of(split: SplitName, predictions: Predictions, dataset: Dataset, tas
     if not unseen.all() and (unseen & predictions.scored).any():
         metrics["accuracy_without_duplicates"] = float(predictions.correct[unseen & predictions.scored].mean())
     return {f"{split}_{key}": value for key, value in metrics.items()}
+
+
+def _weakest_class(evaluation: Evaluation) -> dict[str, Any]:
+    """Return the name, the recall and the number of images of the class with the lowest recall."""
+    recalls = {name: recall for name, recall in evaluation.recall.items() if recall is not None}
+    name = min(recalls, key=recalls.__getitem__)
+    images = int(evaluation.predictions.y_true[:, evaluation.classes.index(name)].sum())
+    return {"name": name, "recall": recalls[name], "images": images}
 
 
 def untrained_classes(dataset: Dataset) -> list[str]:
@@ -66,5 +78,5 @@ def warn_of_collapse(predictions: Predictions) -> None:
         names = [repr(predictions.classes[label]) for label in np.flatnonzero(y_pred[0])]
         console.warn(
             f"The model predicts {' and '.join(names) or 'no label'} for every image. "
-            "Try more --epochs, a lower --learning-rate, or --balance if some classes are rare."
+            "Try more --epochs, or a lower --learning-rate."
         )
