@@ -62,6 +62,7 @@ def manifests(tmp_path_factory, photos):
 
 @pytest.fixture(autouse=True)
 def _a_backbone_like_the_default(monkeypatch):
+    monkeypatch.setattr("capsulate.models.backbone._can_read", lambda description, side: True)
     monkeypatch.setattr(
         "capsulate.settings.resolving.describe", lambda name: {"network": {"patch_size": 14}, "side": 224}
     )
@@ -165,7 +166,7 @@ def test_only_a_recipe_that_states_a_format_or_lies_in_a_run_is_taken_for_an_old
     Path("recipe.toml").write_text(every_key_of_a_run)
     assert Recipe.of(read_recipe("recipe.toml")) == Recipe()
     Path("recipe.toml").write_text(f"format = 1\n{every_key_of_a_run}")
-    assert Recipe.of(read_recipe("recipe.toml")) == Recipe(as_is=True, read_as_format=2)
+    assert Recipe.of(read_recipe("recipe.toml")) == Recipe(as_is=True, read_as_format=2, priors="data")
     Path("recipe.toml").write_text("format = 99")
     with pytest.raises(CapsulateError, match="newer format 99"):
         read_recipe("recipe.toml")

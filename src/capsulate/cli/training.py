@@ -126,11 +126,9 @@ def _summarize(run: "Run") -> None:
         if macro_f1 is not None:
             say(f"{title} exact match: {accuracy:.2%}{aside}, macro F1: {macro_f1:.3f}")
         elif weakest := metrics.get(f"{split}_weakest_class"):
-            say(
-                f"{title} balanced accuracy: {metrics[f'{split}_balanced_accuracy']:.2%}, accuracy: {accuracy:.2%}{aside}"
-            )
-            say(
-                f"  Weakest class: {weakest['name']}, found in {weakest['recall']:.1%} of its {weakest['images']:,} images"
-            )
+            balanced = metrics[f"{split}_balanced_accuracy"]
+            name, recall, images = weakest["name"], weakest["recall"], weakest["images"]
+            say(f"{title} balanced accuracy: {balanced:.2%}, accuracy: {accuracy:.2%}{aside}")
+            say(f"  Weakest class: {name}, found in {recall:.1%} of its {images:,} images")
         else:
             say(f"{title} accuracy: {accuracy:.2%}{aside}")

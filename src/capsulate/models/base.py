@@ -209,10 +209,6 @@ class TrunkAndHead(Model):
         return self.forward_loss(self.forward_features(images), Targets(labels, task_of(labels), epoch, images))
 
     def feature_map(self, features: Tensor) -> Tensor | None:
-        """A trunk that gives tokens says what `grid` they form. Its first token is the class token."""
-        if features.ndim == 3 and hasattr(self.trunk, "grid"):
-            grid: Any = self.trunk.grid
-            return torch.unflatten(features[:, 1:].mT, 2, grid)
         return features if features.ndim == 4 and features[0, 0].numel() > 1 else None
 
     def cacheable_trunk(self) -> nn.Module | None:

@@ -55,7 +55,7 @@ class Multiclass(Task):
         return tuple((counts.where(counts > 0, counts.max()) / len(labels)).log().tolist())
 
     def probabilities(self, logits: Tensor, curve: Curve) -> Tensor:
-        """Dividing a calibrated probability by its class's prior gives what it would be among equally common classes."""
+        """A calibrated probability over its class's prior is what it would be among equally common classes."""
         calibrated = logits / curve.temperature
         if curve.log_priors:
             calibrated = calibrated - calibrated.new_tensor(curve.log_priors)
