@@ -121,7 +121,7 @@ class LinearProbe(TrunkAndHead):
         return cls(input_shape, classes, replace(options, backbone=name, backbone_description=description), backbone)
 
     def feature_map(self, features: Tensor) -> Tensor:
-        return features[:, 1:].mT.unflatten(2, self.trunk.grid)
+        return torch.unflatten(features[:, 1:].mT, 2, self.trunk.grid)
 
     def feature_shape(self) -> tuple[int, ...]:
         return 1 + math.prod(self.trunk.grid), self.trunk.width
