@@ -22,7 +22,7 @@ from capsulate.training import launch
 from capsulate.training.callbacks import Callback, checked
 from capsulate.training.devices import choose_device
 from capsulate.training.distributed import joined, process_count
-from capsulate.training.plan import Plan, after_start, load_data_to_train, make_plan
+from capsulate.training.plan import Plan, carry_split, load_data_to_train, make_plan
 from capsulate.training.run import Run, require_unused
 from capsulate.validation import coerce, require
 
@@ -80,7 +80,7 @@ def plan_run(
     choice = choose_recipe(request, manifest)
     choice.announce()
     fetch_backbone(choice.recipe)
-    dataset = after_start(load_data_to_train(choice.recipe, manifest, trunk), choice.recipe, request.start)
+    dataset = carry_split(load_data_to_train(choice.recipe, manifest, trunk), choice.recipe, request.start)
     announce(dataset.notices)
     return make_plan(choice.recipe, dataset, request.start, trunk)
 

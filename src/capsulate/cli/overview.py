@@ -31,7 +31,7 @@ def data(
     """
     from capsulate.data import announce, contact_sheet
     from capsulate.settings import choose_recipe, read_request
-    from capsulate.training.plan import after_start, load_data
+    from capsulate.training.plan import carry_split, load_data
 
     require(picture is None or picture.suffix.lower() == ".png", f"The picture is a PNG file, and {picture} is not.")
     request = read_request(recipe, {"data": data, **typed(flags)})
@@ -39,7 +39,7 @@ def data(
     announce(manifest.notices)
     choice = choose_recipe(request, manifest)
     choice.announce()
-    dataset = after_start(load_data(choice.recipe, manifest), choice.recipe, request.start)
+    dataset = carry_split(load_data(choice.recipe, manifest), choice.recipe, request.start)
     announce(dataset.notices)
 
     _say_counts(dataset)

@@ -19,7 +19,7 @@ from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.named import SAMPLE
 from capsulate.data.readers.sources import require_in_place
 from capsulate.data.scanning import Data, choose_split, scan, scan_split
-from capsulate.data.sizing import USUAL_SIDE, choose_preprocessing
+from capsulate.data.sizing import USUAL_SIDE
 from capsulate.data.summary import Summary, contact_sheet, summarize
 from capsulate.options.augmentation import Augmentation
 from capsulate.options.data import DataOptions

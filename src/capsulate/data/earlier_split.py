@@ -66,9 +66,8 @@ def _agreeing(dataset: Dataset, earlier: SeenImages, is_limited: bool) -> tuple[
     sets = manifest.duplicate_sets[pool]
     alone = sets.max() + 1 + np.arange(len(pool))
     units = joined(np.where(sets == NO_DUPLICATE, alone, sets), manifest.groups_at(pool))
-    was_trained, was_validated = (
-        np.isin(units, units[np.concatenate([seen(split, known) for split in splits])]) for known in earlier
-    )
+    was_trained = _in_a_seen_unit(units, splits, earlier.trained)
+    was_validated = _in_a_seen_unit(units, splits, earlier.validated)
     if not (was_trained.any() or was_validated.any()):
         return dataset, []
 
@@ -85,6 +84,16 @@ def _agreeing(dataset: Dataset, earlier: SeenImages, is_limited: bool) -> tuple[
     if carried.val is None:
         return carried, [warning("There is no validation split, since the model to start from trained on its images.")]
     return carried, [note("The images that the model to start from has seen keep their side of the split.")]
+
+
+def _in_a_seen_unit(units: Indices, splits: tuple[Split, Split], known: NDArray[np.int64]) -> NDArray[np.bool_]:
+    """Return, for each image of the splits, whether it, a copy of it or an image of its group has a known signature.
+
+    Args:
+        units: A number for each image, `[images]`, which copies and the images of one group share.
+    """
+    is_seen = np.concatenate([seen(split, known) for split in splits])
+    return np.isin(units, units[is_seen])
 
 
 def _with_manifest(dataset: Dataset, manifest: Manifest) -> Dataset:

@@ -18,7 +18,7 @@ from capsulate.data.notices import Notice, announce, warning, warnings_of
 from capsulate.data.paths import was_listed_by_format_2
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.scanning import Data, scan_split
-from capsulate.data.sizing import explain_preprocessing
+from capsulate.data.sizing import choose_preprocessing
 from capsulate.data.splitting import draw_readable_split, settle_split, training_pool
 from capsulate.errors import CapsulateError
 from capsulate.files import guarded
@@ -64,7 +64,7 @@ def load_dataset(
     is_open = preprocessing is None
     of_preprocessing: list[Notice] = []
     if preprocessing is None:
-        preprocessing, of_size = explain_preprocessing(manifest, options, min_side)
+        preprocessing, of_size = choose_preprocessing(manifest, options, min_side)
         preprocessing, of_depth = with_depth(preprocessing, manifest, options)
         of_preprocessing = [*of_size, *of_depth]
     drawn, of_drawing = draw_readable_split(manifest, options, preprocessing)

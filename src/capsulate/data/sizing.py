@@ -25,19 +25,12 @@ _LONGEST_ASPECT = 4
 
 def choose_preprocessing(
     manifest: Manifest, options: DataOptions, min_side: int, side: int = USUAL_SIDE
-) -> Preprocessing:
-    """Return what `options` ask for, and what suits the training images where they leave it open.
-
-    Files of unknown colour get 3 channels here, since only decoding them all shows whether they are grey. The
-    range is left to `depth.with_depth`.
-    """
-    return explain_preprocessing(manifest, options, min_side, side)[0]
-
-
-def explain_preprocessing(
-    manifest: Manifest, options: DataOptions, min_side: int, side: int = USUAL_SIDE
 ) -> tuple[Preprocessing, list[Notice]]:
-    """Return the result of `choose_preprocessing`, and what there is to say of it."""
+    """Return the preprocessing and the notices that explain it.
+
+    It is what `options` ask for, and what suits the training images where they leave it open. Files of unknown colour
+    get 3 channels here, since only decoding them all shows whether they are grey. `depth.with_depth` sets the range.
+    """
     usual = manifest.usual
     notices = []
     if options.size:

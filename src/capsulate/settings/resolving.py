@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from capsulate.data import Manifest, Notice
-from capsulate.data.sizing import explain_preprocessing
+from capsulate.data.sizing import choose_preprocessing
 from capsulate.models import hub, model_options
 from capsulate.models.backbone import describe, suitable_side
 from capsulate.options.architecture import Options
@@ -36,7 +36,7 @@ def with_backbone_input(recipe: Recipe, image_side: float) -> Recipe:
 
 def with_size(recipe: Recipe, manifest: Manifest, side: int) -> tuple[Recipe, list[Notice]]:
     """Resolve the input's size: the images' own if they are small, or their shape at the area of `side` squared."""
-    preprocessing, notices = explain_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
+    preprocessing, notices = choose_preprocessing(manifest, recipe, options_of(recipe).smallest_side(), side)
     return replace(recipe, size=(preprocessing.height, preprocessing.width)), notices
 
 
@@ -48,9 +48,10 @@ def with_fitted_trunk(recipe: Recipe) -> Recipe:
     assert recipe.size
     fitted: dict[str, object] = {}
     stride, *later_strides = options.trunk_strides
-    factor = min(
-        round(math.sqrt(math.prod(recipe.size)) / _SIDE_PER_STRIDE), min(recipe.size) // options.smallest_side()
-    )
+    mean_side = math.sqrt(math.prod(recipe.size))
+    wanted_factor = round(mean_side / _SIDE_PER_STRIDE)
+    largest_factor = min(recipe.size) // options.smallest_side()
+    factor = min(wanted_factor, largest_factor)
     if factor > 1 and not recipe.trunk_strides:
         stride *= factor
         fitted["trunk_strides"] = (stride, *later_strides)
@@ -76,7 +77,8 @@ def with_priors(recipe: Recipe, log_priors: Sequence[float], is_own_data: bool) 
 def with_schedule(recipe: Recipe, training_images: int) -> Recipe:
     """Resolve the number of epochs and the batch size."""
     most = _MOST_EPOCHS_OF_A_HEAD if recipe.backbone else _MOST_EPOCHS
-    enough = min(max(math.ceil(recipe.images_to_see / training_images), _LEAST_EPOCHS), most)
+    needed = math.ceil(recipe.images_to_see / training_images)
+    enough = min(max(needed, _LEAST_EPOCHS), most)
     epochs = recipe.epochs or (MOST_EPOCHS if recipe.minutes else enough)
     batch_size = recipe.batch_size or (32 if training_images < _SMALL_DATA else 64)
     return replace(recipe, epochs=epochs, batch_size=batch_size)

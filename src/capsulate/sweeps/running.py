@@ -37,7 +37,7 @@ from capsulate.sweeps.sweep import SWEEP_FILE, Sweep
 from capsulate.training.devices import backend_of, thread_count, training_on
 from capsulate.training.distributed import Distributed
 from capsulate.training.feature_file import discard_features
-from capsulate.training.plan import Plan, after_start, load_data_to_train, make_plan
+from capsulate.training.plan import Plan, carry_split, load_data_to_train, make_plan
 from capsulate.training.run import DUPLICATES_FILE, METRICS_FILE, require_unused
 from capsulate.training.state import Progress
 from capsulate.training.trainer import Trainer
@@ -71,7 +71,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     choice.announce()
     fetch_backbone(base)
     dataset = load_data_to_train(replace(base, fold=1 if base.folds else None), manifest)
-    dataset = after_start(dataset, base, request.start)
+    dataset = carry_split(dataset, base, request.start)
     announce(dataset.notices)
     require(dataset.val is not None, "A sweep compares on validation images, and there are none. Set --val-fraction.")
     description = _describe(earlier, base, dataset, threshold)
@@ -110,14 +110,13 @@ def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data 
     """
     options = request.before_the_data()
     source = options.data if data is None else data
-    is_in_place = (
-        earlier and isinstance(source, str | os.PathLike) and locate(source)[0] == earlier.settings.get("data")
-    )
+    stored = earlier.settings if earlier else {}
+    is_in_place = bool(stored) and isinstance(source, str | os.PathLike) and locate(source)[0] == stored.get("data")
     remembered = request.start.reading if request.start else {}
-    if earlier and is_in_place and (out / MANIFEST_FILE).exists():
+    if is_in_place and (out / MANIFEST_FILE).exists():
         manifest = read_manifest(out)
         console.notify(f"{out} goes on with the {len(manifest):,} images that it began with.")
-        carried = {name: earlier.settings[name] for name in remembered if name in earlier.settings}
+        carried = {name: stored[name] for name in remembered if name in stored}
         return replace(request, layers=(carried, *request.layers)), manifest
     request, manifest = request.scan(data)
     announce(manifest.notices)

@@ -10,7 +10,6 @@ import numpy as np
 from capsulate.errors import CapsulateError
 from capsulate.evaluation import Evaluation, Predictions
 from capsulate.files import read_json
-from capsulate.markup import html_table
 from capsulate.options.parsing import Settings, parse_settings
 from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.sweeps.outcome import Outcome
@@ -78,5 +77,4 @@ class Sweep:
         return {name: Evaluation(Predictions.joined(parts)) for name, parts in folds.items() if len(parts) == count}
 
     def _repr_html_(self) -> str:
-        table = self.table
-        return html_table(table.text_rows(), notes=table.verdict())
+        return self.table.to_html()

@@ -102,8 +102,12 @@ class Table:
             rows.append([*facts, self.threshold, *(_rounded(metrics[metric]) for metric in _COLUMNS)])
         return rows
 
-    def _repr_html_(self) -> str:
+    def to_html(self) -> str:
+        """Return the table and its verdict as HTML, as a notebook shows them."""
         return html_table(self.text_rows(), notes=self.verdict())
+
+    def _repr_html_(self) -> str:
+        return self.to_html()
 
 
 def _format(estimate: Estimate | None, column: _Column) -> str:

@@ -62,7 +62,7 @@ def load_data_to_train(recipe: Recipe, manifest: Manifest, trunk: nn.Module | No
     return load_dataset(manifest, recipe, _smallest_side(recipe), admit)
 
 
-def after_start(dataset: Dataset, recipe: Recipe, start: Classifier | None) -> Dataset:
+def carry_split(dataset: Dataset, recipe: Recipe, start: Classifier | None) -> Dataset:
     """Return the dataset with the split of the model to start from carried over, if there is such a model."""
     if start is None:
         return dataset
