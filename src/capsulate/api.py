@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -61,7 +62,7 @@ def train(
         else:
             if folder:
                 distributed.from_main(lambda: require_unused(folder))
-            plan = plan_run(data, recipe, settings, trunk)
+            plan = plan_run(data, recipe, settings, trunk, is_watched=bool(callbacks))
             run = launch.start(plan, folder, distributed, callbacks=callbacks)
             dataset = plan.dataset
         if distributed.is_main:
@@ -70,10 +71,14 @@ def train(
 
 
 def plan_run(
-    data: Data | None, recipe: PathLike | None, settings: Mapping[str, Any], trunk: nn.Module | None = None
+    data: Data | None,
+    recipe: PathLike | None,
+    settings: Mapping[str, Any],
+    trunk: nn.Module | None = None,
+    is_watched: bool = False,
 ) -> Plan:
     """Do all that comes before training: scan the data, choose the recipe, decode the images and build the model."""
-    request = read_request(recipe, _with_data(settings, data), trunk)
+    request = replace(read_request(recipe, _with_data(settings, data), trunk), is_watched=is_watched)
     choose_device(request.before_the_data())  # which refuses one that is not here before anything is read
     request, manifest = request.scan(data)
     announce(manifest.notices)
@@ -136,6 +141,7 @@ def sweep(
         settings: As for `train`. `seed` is the first seed, and `folds` cross-validates.
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
+    require(not settings.get("cross_fit"), "A sweep compares on validation images. Give --folds, not --cross-fit.")
     grid = Grid(
         schedules=[iterations] if isinstance(iterations, str | int) else list(iterations),
         max_iterations=coerce("max_iterations", max_iterations, int | None),

@@ -14,7 +14,7 @@ def upgrade_recipe(settings: Stored, stored_format: int) -> Stored:
     """Upgrade the settings of a run. They are complete, so no preset lies under them."""
     if stored_format < 3:
         # Format 1 has no `as_is`, and read its data as format 2 does with that option on.
-        settings = {"as_is": True, "read_as_format": 2, "priors": "data"} | settings
+        settings = {"as_is": True, "read_as_format": 2, "priors": "data", "cross_fit": 0} | settings
     return {"preset": "none"} | settings
 
 

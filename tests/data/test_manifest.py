@@ -199,7 +199,7 @@ def test_the_survey_counts_the_images_that_will_train(root, options):
     facts = survey(manifest, DataOptions(**options))
     dataset = load_dataset(manifest, DataOptions(**options, fold=2 if "folds" in options else None))
     assert facts.training_images == len(dataset.train)
-    assert (facts.side, facts.channels, facts.is_named) == (Image.open(root / "fern/0.png").width, 3, False)
+    assert (facts.side, facts.channels) == (Image.open(root / "fern/0.png").width, 3)
 
 
 def test_a_name_means_the_dataset_even_beside_a_folder_of_that_name(mnist):

@@ -4,6 +4,7 @@ from pathlib import Path
 from typing import Literal
 
 import capsulate
+from capsulate import console
 from capsulate.cli.flags import ReadingFlags, typed
 from capsulate.cli.inference import Others
 from capsulate.cli.output import say_json
@@ -55,13 +56,17 @@ def evaluate(
             "These models differ in their classes. Compare models of the same classes.",
         )
     images = predictor.images_to_score(data, split, include_training, typed(flags), [rival] if rival else [])
-    evaluation = predictor.score(images)
+    include_training = include_training or split == "train"
+    evaluation = predictor.score(images, include_training=include_training)
     parts = evaluation.by(by) if by else {}
     comparison = changes = None
     if rival:
-        comparison = evaluation.against(rival.score(images, predictor.classes), (str(model), str(against)))
+        of_the_rival = rival.score(images, predictor.classes, include_training)
+        comparison = evaluation.against(of_the_rival, (str(model), str(against)))
     if robustness:
         assert isinstance(predictor, capsulate.Classifier)
+        if evaluation.predictions.folds:
+            console.warn("--robustness scores the model itself, which was trained on these images. Give it others.")
         changes = capsulate.robustness(predictor, images[predictor.preprocessing])
     findings = Findings(evaluation, by, parts, comparison, changes)
     if out:

@@ -43,6 +43,8 @@ def data(
     announce(dataset.notices)
 
     _say_counts(dataset)
+    if choice.recipe.cross_fit:
+        say(f"The training images are cross-fitted in up to {choice.recipe.cross_fit} folds.")
     _say_duplicates(dataset)
     picture = picture or Path(f"{dataset.name}-preview.png")
     if dataset.duplicates.sets:

@@ -1,7 +1,7 @@
 """The commands that train: train, resume, sweep, and the report of what they did."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import capsulate
 from capsulate.cli.flags import Integer, StringList, SweepFlags, TrainFlags, typed
@@ -111,24 +111,38 @@ def report(folder: Path, /, *, data: str | None = None) -> None:
 
 def _summarize(run: "Run") -> None:
     from capsulate.training.distributed import is_main_process
+    from capsulate.training.suspects import SUSPECTS_FILE
 
     if not is_main_process():
         return
     metrics = run.metrics
     say(f"Run: {run.path}")
+    if (run.path / SUSPECTS_FILE).exists():
+        say(f"Labels to check, the most doubtful first: {run.path / SUSPECTS_FILE}")
     for split, title in ("val", "Validation"), ("test", "Test"):
-        accuracy = metrics[f"{split}_accuracy"]
-        if accuracy is None:
-            continue
-        macro_f1 = metrics.get(f"{split}_macro_f1")
-        without_leaks = metrics.get(f"{split}_accuracy_without_duplicates")
-        aside = "" if without_leaks is None else f" ({without_leaks:.2%} without leaked images)"
-        if macro_f1 is not None:
-            say(f"{title} exact match: {accuracy:.2%}{aside}, macro F1: {macro_f1:.3f}")
-        elif weakest := metrics.get(f"{split}_weakest_class"):
-            balanced = metrics[f"{split}_balanced_accuracy"]
-            name, recall, images = weakest["name"], weakest["recall"], weakest["images"]
-            say(f"{title} balanced accuracy: {balanced:.2%}, accuracy: {accuracy:.2%}{aside}")
-            say(f"  Weakest class: {name}, found in {recall:.1%} of its {images:,} images")
-        else:
-            say(f"{title} accuracy: {accuracy:.2%}{aside}")
+        if metrics[f"{split}_accuracy"] is not None:
+            of_split = {key.removeprefix(f"{split}_"): value for key, value in metrics.items() if key.startswith(split)}
+            _say_metrics(title, of_split)
+
+
+def _say_metrics(title: str, metrics: dict[str, Any]) -> None:
+    """Print the headline of one split. `metrics` are those of metrics.json, without the split in their keys."""
+
+    def with_interval(key: str, value_format: str = ".2%", interval_format: str = ".1%") -> str:
+        text, interval = format(metrics[key], value_format), metrics.get(f"{key}_interval")
+        if interval:
+            text += f" (95% interval {interval[0]:{interval_format}} to {interval[1]:{interval_format}})"
+        return text
+
+    accuracy = with_interval("accuracy")
+    if "accuracy_without_duplicates" in metrics:
+        accuracy += f" ({metrics['accuracy_without_duplicates']:.2%} without leaked images)"
+    method = f", cross-fitted in {metrics['folds']} folds" if metrics.get("folds") else ""
+    weakest = metrics.get("weakest_class")
+    if metrics.get("macro_f1") is not None:
+        say(f"{title} exact match: {accuracy}, macro F1: {with_interval('macro_f1', '.3f', '.3f')}{method}")
+    elif weakest:
+        say(f"{title} balanced accuracy: {with_interval('balanced_accuracy')}, accuracy: {accuracy}{method}")
+        say(f"  Weakest class: {weakest['name']}, found in {weakest['recall']:.1%} of its {weakest['images']:,} images")
+    else:
+        say(f"{title} accuracy: {accuracy}{method}")

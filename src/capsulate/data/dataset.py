@@ -2,7 +2,7 @@
 
 import math
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -87,6 +87,11 @@ class Split:
         """At most so many of each, from all over it."""
         classes = self.labels.argsort(stable=True).split(self.labels.bincount().tolist())
         return self.taken(torch.cat([rows[:: (len(rows) - 1) // count + 1] for rows in classes if len(rows)]))
+
+    def named(self, names: Iterable[str]) -> "Split":
+        """Return the images of these names, in their order. Of a name that is listed twice, it is the first."""
+        places = {name: place for place, name in reversed(list(enumerate(self.names)))}
+        return self.taken(torch.tensor([places[name] for name in names], dtype=torch.int64))
 
     def taken(self, chosen: Tensor) -> "Split":
         indices = chosen.tolist()

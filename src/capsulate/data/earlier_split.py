@@ -9,11 +9,10 @@ from numpy.typing import NDArray
 from capsulate.data.dataset import Dataset, Split
 from capsulate.data.duplicates import Duplicates
 from capsulate.data.loading import decode_split
-from capsulate.data.manifest import NO_DUPLICATE, Indices, LeftOut, Manifest, SplitName
+from capsulate.data.manifest import Indices, LeftOut, Manifest, SplitName
 from capsulate.data.notices import Notice, note, warning
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.signatures import SeenImages, seen, signatures
-from capsulate.data.units import joined
 
 _SPLITS_IN_WORDS = {"val": "validation", "test": "test"}
 
@@ -63,9 +62,7 @@ def _agreeing(dataset: Dataset, earlier: SeenImages, is_limited: bool) -> tuple[
     manifest, splits = dataset.manifest, (dataset.train, dataset.val)
     pool = np.concatenate([manifest.indices("train"), manifest.indices("val")])
     is_drawn = np.arange(len(pool)) >= len(dataset.train)
-    sets = manifest.duplicate_sets[pool]
-    alone = sets.max() + 1 + np.arange(len(pool))
-    units = joined(np.where(sets == NO_DUPLICATE, alone, sets), manifest.groups_at(pool))
+    units = manifest.units_at(pool)
     was_trained = _in_a_seen_unit(units, splits, earlier.trained)
     was_validated = _in_a_seen_unit(units, splits, earlier.validated)
     if not (was_trained.any() or was_validated.any()):

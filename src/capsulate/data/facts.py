@@ -5,13 +5,12 @@ from dataclasses import dataclass
 from capsulate.data.manifest import Manifest
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.sizing import source_channels, typical_side
-from capsulate.data.splitting import count_training_images
+from capsulate.data.splitting import draft_split
 from capsulate.options.data import DataOptions
 
 
 @dataclass(frozen=True)
 class DataFacts:
-    is_named: bool
     usual: Preprocessing | None
     """How a well-known dataset is read by default."""
     is_redrawn: bool
@@ -20,18 +19,21 @@ class DataFacts:
     """The side of a square with the area of the median training image."""
     training_images: int
     """How many the options leave, if all are readable. With folds it is an estimate, the same for each fold."""
+    validation_images: int
+    has_own_validation: bool
     channels: int
     """Before any colour option. Grey files count as 3, since only decoding them all shows that they are grey."""
 
 
 def survey(manifest: Manifest, options: DataOptions) -> DataFacts:
     """Return the facts of a manifest under these options. Nothing is decoded or printed."""
-    training = len(manifest.indices("train")) if manifest.is_settled else count_training_images(manifest, options)
+    drawn = manifest if manifest.is_settled else draft_split(manifest, options)
     return DataFacts(
-        is_named=manifest.is_named,
         usual=manifest.usual,
         is_redrawn=manifest.redraw is not None,
         side=typical_side(manifest),
-        training_images=training,
+        training_images=len(drawn.indices("train")),
+        validation_images=len(drawn.indices("val")),
+        has_own_validation="val" in drawn.parts() and not drawn.val_is_drawn,
         channels=source_channels(manifest, options),
     )

@@ -32,7 +32,7 @@ Store: TypeAlias = NDArray[Any] | Sequence[Path | NDArray[Any]]
 Redraw: TypeAlias = Callable[[Tensor, Tensor, torch.Generator], Tensor]
 
 SPLITS: tuple[SplitName, ...] = "train", "val", "test"
-NO_DUPLICATE = -1
+NO_DUPLICATE = ALONE = -1
 
 
 class LeftOut(StrEnum):
@@ -74,6 +74,8 @@ class Manifest:
     groups: list[str | None]
     duplicate_sets: Indices
     """In a settled manifest, a number that the image shares with its duplicates, or `NO_DUPLICATE`."""
+    units: Indices
+    """In a settled manifest, a number that it shares with the images that no fold may part it from, or `ALONE`."""
     columns: dict[str, list[str | None]]
     """The cells of a table, by heading. An image whose table lacks a column has None there."""
 
@@ -144,6 +146,12 @@ class Manifest:
             return None
         return [group or name for group, name in zip(groups, picked(self.names, indices), strict=True)]
 
+    def units_at(self, indices: Indices) -> Indices:
+        """Return a number from 0 for the unit of each of these images."""
+        units = self.units[indices]
+        own_numbers = units.max(initial=0) + 1 + np.arange(len(units))
+        return np.unique(np.where(units == ALONE, own_numbers, units), return_inverse=True)[1]
+
     def class_counts(self, indices: Indices) -> Counter[str]:
         return count_classes(self.labels_at(indices))
 
@@ -166,6 +174,7 @@ class Manifest:
             left_out=picked(self.left_out, indices),
             groups=picked(self.groups, indices),
             duplicate_sets=self.duplicate_sets[indices],
+            units=self.units[indices],
             columns={heading: picked(cells, indices) for heading, cells in self.columns.items()},
         )
 

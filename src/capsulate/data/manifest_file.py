@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from capsulate.data.classes import find_class
-from capsulate.data.manifest import LeftOut, Manifest, SplitName, classes_in, classes_of
+from capsulate.data.manifest import ALONE, LeftOut, Manifest, SplitName, classes_in, classes_of
 from capsulate.data.notices import Skipped
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.readers.named import NAMED
@@ -26,6 +26,7 @@ from capsulate.validation import coerce, from_mapping, require
 MANIFEST_FILE = "manifest.json"
 
 _SAME_AS_NAME = ""  # the stored path of a file whose name is its path
+_NO_UNITS = pack([ALONE])
 _FLAGS = "is_multilabel", "is_named", "val_is_drawn"
 
 
@@ -54,6 +55,7 @@ def write_manifest(manifest: Manifest, folder: Path, shared: Path | None = None)
         "left_out": pack(manifest.left_out),
         "groups": pack(manifest.groups),
         "duplicate_sets": pack(manifest.duplicate_sets.tolist()),
+        "units": pack(manifest.units.tolist()),
         "columns": {heading: pack(cells) for heading, cells in manifest.columns.items()},
     }
     write_atomically(folder / MANIFEST_FILE, json.dumps(content, separators=(",", ":")) + "\n")
@@ -213,6 +215,7 @@ def _from_json(content: dict[str, Any]) -> Manifest:
         left_out=unpack(content["left_out"], count, lambda value: None if value is None else LeftOut(value)),
         groups=unpack(content["groups"], count, optional_text),
         duplicate_sets=np.array(unpack(content["duplicate_sets"], count, whole_number), np.intp),
+        units=np.array(unpack(content.get("units", _NO_UNITS), count, whole_number), np.intp),
         columns={
             heading: unpack(cells, count, optional_text) for heading, cells in of_type(dict, content["columns"]).items()
         },

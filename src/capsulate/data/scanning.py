@@ -12,7 +12,7 @@ import numpy as np
 from capsulate.data.classes import find_class
 from capsulate.data.decoding import is_readable
 from capsulate.data.groups import with_groups
-from capsulate.data.manifest import NO_DUPLICATE, SPLITS, LeftOut, Manifest, SplitName, Store
+from capsulate.data.manifest import ALONE, NO_DUPLICATE, SPLITS, LeftOut, Manifest, SplitName, Store
 from capsulate.data.notices import note, warning, warnings_of
 from capsulate.data.readers.catalog import Catalog, Part, corrects_splits
 from capsulate.data.readers.in_memory import InMemory
@@ -137,6 +137,7 @@ def _flatten(source: str, catalog: Catalog, reading: Reading) -> Manifest:
         left_out=[LeftOut.NO_LABEL if label is None else None for label in labels],
         groups=[group for part in parts for group in _or_blank(part.groups, len(part))],
         duplicate_sets=np.full(len(labels), NO_DUPLICATE, np.intp),
+        units=np.full(len(labels), ALONE, np.intp),
         columns={
             heading: [cell for part in parts for cell in _or_blank(part.columns.get(heading), len(part))]
             for heading in headings

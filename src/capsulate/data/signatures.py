@@ -30,7 +30,7 @@ class SeenImages(NamedTuple):
 
 def signatures(split: Split) -> NDArray[np.int64]:
     """Return the distinct signatures of the split's images as int64 [M], sorted so that their order tells nothing."""
-    return np.unique(_signature_of_each(split))
+    return np.unique(signature_of_each(split))
 
 
 def seen(split: Split, signatures: NDArray[np.int64]) -> NDArray[np.bool_]:
@@ -38,10 +38,11 @@ def seen(split: Split, signatures: NDArray[np.int64]) -> NDArray[np.bool_]:
 
     The split must have been decoded with the same preprocessing as the one that the signatures were made of.
     """
-    return np.isin(_signature_of_each(split), signatures)
+    return np.isin(signature_of_each(split), signatures)
 
 
-def _signature_of_each(split: Split) -> NDArray[np.int64]:
+def signature_of_each(split: Split) -> NDArray[np.int64]:
+    """Return the signature of each of the split's images, as int64 [N]."""
     digests = bytearray()
     for batch in split.batches():
         for image in batch.numpy():

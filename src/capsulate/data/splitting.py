@@ -17,13 +17,13 @@ from capsulate.data.decoding import decode_images
 from capsulate.data.duplicates import drop_duplicates, match_images, record_duplicates
 from capsulate.data.groups import is_grouping_off, with_found_groups, with_groups
 from capsulate.data.leaks import describe_grouping
-from capsulate.data.manifest import Indices, LeftOut, Manifest
+from capsulate.data.manifest import ALONE, Indices, LeftOut, Manifest
 from capsulate.data.near_duplicates import Matches
 from capsulate.data.notices import Notice, Skipped, note, warning, warnings_of
 from capsulate.data.preprocessing import Preprocessing
 from capsulate.data.units import find_units, joined
 from capsulate.errors import CapsulateError
-from capsulate.options.data import DataOptions
+from capsulate.options.data import USUAL_VAL_FRACTION, DataOptions
 from capsulate.validation import require
 
 _LEAST_VALIDATION_CAP = 200
@@ -38,11 +38,14 @@ def draw_split(manifest: Manifest, options: DataOptions) -> Manifest:
     manifest = with_groups(manifest, options.group)
     parts = manifest.parts()
     is_grouped = options.group is not None and not is_grouping_off(manifest, options.group)
-    if is_grouped and not options.val_fraction and len(parts) == 1 and not options.folds:
-        raise CapsulateError("--group has no effect with --val-fraction 0. Leave one of them out.")
+    holds_nothing_out = not options.val_share and options.cross_fit == 0 and not options.folds
+    if is_grouped and holds_nothing_out and len(parts) == 1:
+        raise CapsulateError(
+            "--group has no effect with --val-fraction 0. Leave one of them out, or add --cross-fit 5."
+        )
     if options.folds:
         return manifest.without(manifest.indices("test"), LeftOut.UNUSED_SPLIT)
-    if "val" in parts and options.val_fraction != DataOptions.val_fraction:
+    if "val" in parts and options.val_share != USUAL_VAL_FRACTION:
         raise CapsulateError("--val-fraction has no effect on data with its own validation split. Leave it out.")
     return _draw(manifest, manifest.groups_at(parts["train"]), options, np.random.default_rng(options.seed))
 
@@ -85,20 +88,22 @@ def settle_split(
     matches = match_images(manifest, pixels, rows, preprocessing)
     grouped = with_found_groups(manifest, options.group, pixels, rows, matches.copies)
     has_new_groups = grouped is not manifest
-    manifest = grouped
+    units = _units(grouped, matches, options)
+    manifest = _with_units(grouped, units)
 
     if options.folds:
-        manifest = _draw_fold(manifest, _units(manifest, matches, options), options)
+        manifest = _draw_fold(manifest, units, options)
     elif manifest.val_is_drawn and options.rules.finds_groups:
-        manifest = _keep_units_whole(manifest, _units(manifest, matches, options), options, has_new_groups)
+        manifest = _keep_units_whole(manifest, units, options, has_new_groups)
     elif manifest.val_is_drawn and (options.rules.corrects_splits or not options.as_is):
-        manifest = _mend_torn_units(manifest, _units(manifest, matches, options), options)
+        manifest = _mend_torn_units(manifest, units, options)
     manifest = record_duplicates(manifest, matches.copies)
     manifest = manifest.take(_in_order_of_splits(manifest))
     if options.drop_duplicates:
         manifest = drop_duplicates(manifest)
 
-    keeps_copies = bool(manifest.val_is_drawn or options.folds) and not is_grouping_off(manifest, options.group)
+    draws_a_split = bool(manifest.val_is_drawn or options.folds or options.cross_fit)
+    keeps_copies = draws_a_split and not is_grouping_off(manifest, options.group)
     grouping = describe_grouping(manifest, keeps_copies) if options.rules.finds_groups else ""
     notices = [note(grouping)] if grouping else []
     return manifest, notices + _warnings_of_validation(manifest, options)
@@ -110,15 +115,15 @@ def training_pool(manifest: Manifest, options: DataOptions) -> Indices:
     return _train_and_val(manifest) if is_open else manifest.indices("train")
 
 
-def count_training_images(manifest: Manifest, options: DataOptions) -> int:
-    """Return how many images will train, if all are readable. With folds it is an estimate, the same for each fold."""
+def draft_split(manifest: Manifest, options: DataOptions) -> Manifest:
+    """Return a split of the sizes that there will be, if all images are readable. With folds they are an estimate."""
     drawn = draw_split(manifest, options)
     if options.folds:
         pool = _train_and_val(drawn)
         by_class = pool[np.argsort(drawn.strata(pool), kind="stable")]
         drawn = drawn.moved(pool, "train").moved(by_class[options.folds - 1 :: options.folds], "test")
         drawn = _draw(drawn, None, options, np.random.default_rng(options.seed))
-    return len(drawn.indices("train"))
+    return drawn
 
 
 def _is_limited(options: DataOptions) -> bool:
@@ -173,6 +178,13 @@ def _units(manifest: Manifest, matches: Matches, options: DataOptions) -> Indice
     return find_units(manifest.strata(pool), manifest.groups_at(pool), in_pool)
 
 
+def _with_units(manifest: Manifest, units: Indices) -> Manifest:
+    """Record the units of the training and validation images."""
+    recorded = np.full(len(manifest), ALONE, np.intp)
+    recorded[_train_and_val(manifest)] = np.where(np.bincount(units)[units] > 1, units, ALONE)
+    return replace(manifest, units=recorded)
+
+
 def _keep_units_whole(manifest: Manifest, units: Indices, options: DataOptions, has_new_groups: bool) -> Manifest:
     """Mend the drawn validation split. Draw it anew if its groups were not known, or if mending costs it a class."""
     pool = _train_and_val(manifest)
@@ -190,7 +202,7 @@ def _keep_units_whole(manifest: Manifest, units: Indices, options: DataOptions, 
             return mended
 
     random = np.random.default_rng(options.seed)
-    fraction, reserved = options.val_fraction, Counter[str]()
+    fraction, reserved = options.val_share, Counter[str]()
     if _is_limited(options):  # Only the images within the limit are decoded, and as many of them must train again.
         fraction, reserved = 1 - trained / len(pool), Counter(strata[:trained])
     validates = draws.draw_units_of_all_strata(strata, units.tolist(), fraction, random, reserved)
@@ -242,14 +254,14 @@ def _draw(
     In that order, no limit moves an image to the other side.
     """
     train = manifest.indices("train")
-    if not len(manifest.indices("val")) and options.val_fraction:
+    if not len(manifest.indices("val")) and options.val_share:
         strata = manifest.strata(train)
         if units is None:
-            validates = draws.draw_images(strata, options.val_fraction, random)
+            validates = draws.draw_images(strata, options.val_share, random)
         elif options.rules.finds_groups:
-            validates = draws.draw_units_of_all_strata(strata, units, options.val_fraction, random)
+            validates = draws.draw_units_of_all_strata(strata, units, options.val_share, random)
         else:
-            validates = draws.draw_units(strata, units, options.val_fraction, random)
+            validates = draws.draw_units(strata, units, options.val_share, random)
         manifest = replace(manifest.moved(train[validates], "val"), val_is_drawn=bool(validates.any()))
     return _limit(manifest, options, random)
 
@@ -281,7 +293,7 @@ def _warnings_of_validation(manifest: Manifest, options: DataOptions) -> list[No
     if not len(val):
         has_own = options.as_is and "val" in manifest.splits  # without a readable image
         text = "There is no validation split, since every class needs all its images or groups to train."
-        return [warning(text)] if options.val_fraction and not has_own else []
+        return [warning(text)] if options.val_share and not has_own else []
     if not manifest.val_is_drawn or manifest.grouped_by is None:
         return []
     validated = manifest.class_counts(val)

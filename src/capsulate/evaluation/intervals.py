@@ -1,5 +1,6 @@
 """95% intervals, from a bootstrap over images or over whole groups of them. docs/papers.md has the methods."""
 
+import math
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -25,11 +26,12 @@ class Bootstrap:
     """Sums over the images, for the data as it is and for every resample of it at once.
 
     Each sum has a last axis of 1 + resamples, and the data as it is comes first. `units` [N] numbers the independent
-    observations, which are resampled whole.
+    observations, which are resampled whole. A resample draws fewer of them by the factor `inflation`, so that the
+    variance of a metric is larger by that factor.
     """
 
-    def __init__(self, units: Array, classes: int, with_intervals: bool) -> None:
-        self.units = units
+    def __init__(self, units: Array, classes: int, with_intervals: bool, inflation: float = 1.0) -> None:
+        self.units, self.inflation = units, inflation
         self.unit_count = count = int(units.max()) + 1
         self.with_intervals = with_intervals
         weights: list[Array] = [np.ones(count)]
@@ -37,7 +39,7 @@ class Bootstrap:
             affordable = min(_MOST_DRAWS / count, _MOST_SUMS / (len(units) * classes))
             random = np.random.default_rng(0)
             for _ in range(int(np.clip(affordable, _LEAST_RESAMPLES, _MOST_RESAMPLES))):
-                drawn = random.integers(count, size=count)
+                drawn = random.integers(count, size=math.ceil(count / inflation))
                 weights.append(np.bincount(drawn, minlength=count))
         self.weights = np.stack(weights, axis=1)  # [units, 1 + resamples]
 
@@ -100,17 +102,20 @@ class Bootstrap:
         if not self.with_intervals:
             return Metric(share)
         units = len(np.unique(self.units[among]))
+        independent_count = count / self.inflation
         if units == count:
-            return _wilson(share, count)
+            return wilson(share, independent_count)
         if units == 1:
             return Metric(share)
         resampled = (self.sum(hits) / self.sum(among))[1:]
         variance = np.nanvar(resampled) * units / (units - 1)
-        effective_count = min(count, share * (1 - share) / variance) if variance > 1e-15 else units
-        return _wilson(share, effective_count * (Z_95 / _t_quantile(units - 1)) ** 2)
+        effective_count = units / self.inflation
+        if variance > 1e-15:
+            effective_count = min(independent_count, share * (1 - share) / variance)
+        return wilson(share, effective_count * (Z_95 / _t_quantile(units - 1)) ** 2)
 
 
-def _wilson(share: float, count: float) -> Metric:
+def wilson(share: float, count: float) -> Metric:
     """Return Wilson's interval. SciPy's takes only whole counts, and an effective count is a fraction."""
     shrinkage = 1 + Z_95**2 / count
     centre = (share + Z_95**2 / (2 * count)) / shrinkage

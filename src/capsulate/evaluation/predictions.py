@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from itertools import compress
 from typing import Any, Self
 
 import numpy as np
@@ -34,6 +35,8 @@ class Predictions:
     """What else the data's table says of each image, as [N] for each heading."""
     known: NDArray[np.bool_] | None = None
     """[N, classes]: False where the true label is uncertain. It is None if no label is."""
+    folds: int = 0
+    """If they were cross-fitted, the number of models that made them."""
 
     def __post_init__(self) -> None:
         if self.known is None:
@@ -99,7 +102,7 @@ class Predictions:
         arrays = "names", "y_true", "y_pred", "probabilities", "groups", "known"
         return (
             self.classes == other.classes
-            and self.multilabel == other.multilabel
+            and (self.multilabel, self.folds) == (other.multilabel, other.folds)
             and all(np.array_equal(getattr(self, name), getattr(other, name)) for name in arrays)
             and self.columns.keys() == other.columns.keys()
             and all(np.array_equal(cells, other.columns[heading]) for heading, cells in self.columns.items())
@@ -123,6 +126,27 @@ class Predictions:
         """Return [N]: whether none of an image's known labels is predicted wrongly."""
         mistakes = (self.y_true != self.y_pred) & self.known_cells
         return np.asarray(~mistakes.any(axis=1))
+
+    @property
+    def label_probabilities(self) -> NDArray[Any]:
+        """Return [N]: the probability of each image's own label. Of several, it is the least of any yes or no."""
+        if not self.multilabel:
+            return np.asarray(self.probabilities[self.y_true])
+        of_the_truth = np.where(self.y_true, self.probabilities, 1 - self.probabilities)
+        return np.asarray(of_the_truth.min(axis=1, where=self.known_cells, initial=1))
+
+    @property
+    def variance_inflation(self) -> float:
+        """Return how many times more a metric varies than it would on as many independent answers of one model.
+
+        The models of the folds learn from each other's images, so their mistakes are not independent. This is the
+        correction of Nadeau and Bengio (2003).
+        """
+        return 1 + self.folds / (self.folds - 1) if self.folds > 1 else 1.0
+
+    def names_of(self, rows: NDArray[np.bool_], separator: str) -> list[str]:
+        """Return the joined names of the classes in each of the `rows` [M, classes], such as those of `y_true`."""
+        return [separator.join(compress(self.classes, row)) for row in rows.tolist()]
 
     def units(self) -> NDArray[np.intp]:
         """Return [N]: the number, from 0, of the independent observation that each image belongs to."""

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from capsulate.evaluation.intervals import Array, Bootstrap, Metric
+from capsulate.evaluation.intervals import Array, Bootstrap, Metric, wilson
 from capsulate.evaluation.predictions import Predictions
 
 CALIBRATION_BINS = 15
@@ -52,7 +52,7 @@ def measure(predictions: Predictions, with_intervals: bool = True) -> Measuremen
     """Return the overall metrics, and those of each class. An uncertain label counts in none of them."""
     if predictions.known is not None and predictions.scored.any():
         predictions = predictions.taken(predictions.scored)
-    bootstrap = Bootstrap(predictions.units(), len(predictions.classes), with_intervals)
+    bootstrap = Bootstrap(predictions.units(), len(predictions.classes), with_intervals, predictions.variance_inflation)
     with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # An undefined metric arises as 0 / 0.
         counts = _count(predictions, bootstrap)
         estimates = _class_estimates(predictions, counts, bootstrap)
@@ -68,6 +68,17 @@ def measure(predictions: Predictions, with_intervals: bool = True) -> Measuremen
         else:
             overall |= _multiclass_metrics(predictions, counts, bootstrap)
     return Measurements(overall, by_class)
+
+
+def measure_accuracy(predictions: Predictions) -> Metric:
+    """Return the accuracy as `measure` does, without the time that the other metrics take."""
+    if predictions.groups is not None:
+        return measure(predictions).overall["accuracy"]
+    images = int(predictions.scored.sum())
+    if not images:
+        return Metric(None)
+    correct = int((predictions.correct & predictions.scored).sum())
+    return wilson(correct / images, images / predictions.variance_inflation)
 
 
 def calibration_bins(probabilities: Array) -> Array:

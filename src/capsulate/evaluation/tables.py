@@ -64,7 +64,10 @@ def uncertain_note(predictions: Predictions) -> str:
 
 def caption(predictions: Predictions) -> str:
     """Return what the metrics and their intervals rest on."""
-    text = f"On {predictions.scored.sum():,} images, with 95% intervals"
+    text = f"On {predictions.scored.sum():,} images"
+    if predictions.folds:
+        text += f", cross-fitted in {predictions.folds} folds"
+    text += ", with 95% intervals"
     if predictions.groups is not None:
         text += f" that resample {group_count(predictions):,} whole groups"
     return f"{text}. {uncertain_note(predictions)}".rstrip()

@@ -63,13 +63,16 @@ class Classifier(Predictor):
         classifier.calibration = contents.calibration
         classifier.reading = contents.reading
         classifier.seen = contents.seen
+        classifier.cross_fitted = contents.cross_fitted
         classifier.source = Path(path).absolute()
         if is_worth_folding(contents.model):
             classifier._folded = FoldedCopy(contents.model)
         return classifier
 
     def save(self, path: PathLike) -> None:
-        contents = ModelFile(self.model, self.classes, self.preprocessing, self.calibration, self.reading, self.seen)
+        contents = ModelFile(
+            self.model, self.classes, self.preprocessing, self.calibration, self.reading, self.seen, self.cross_fitted
+        )
         write_model(Path(path), contents, self.model.state_dict())
 
     @property

@@ -9,6 +9,7 @@ import torch
 from capsulate import console
 from capsulate.data import Manifest, Preprocessing, Split, announce, decode_split
 from capsulate.data.signatures import SeenImages, seen
+from capsulate.inference.cross_fitted import CrossFitted
 from capsulate.validation import require
 
 
@@ -17,6 +18,7 @@ class Reader(NamedTuple):
 
     preprocessing: Preprocessing
     seen: SeenImages | None
+    cross_fitted: CrossFitted | None = None
 
 
 def images_to_score(
@@ -25,7 +27,8 @@ def images_to_score(
     """Return the same images under each reader's preprocessing, labelled by `classes`.
 
     An image that any of the models cannot read is left out. So is one that any was trained on, unless it is included,
-    or is of a named dataset, whose splits are a convention that published results share.
+    or is of a named dataset, whose splits are a convention that published results share. Where that would leave none,
+    the images for which every model keeps a cross-fitted answer are returned.
     """
     splits, notices = {}, []
     for preprocessing in dict.fromkeys(reader.preprocessing for reader in readers):
@@ -35,19 +38,23 @@ def images_to_score(
     names = set.intersection(*(set(split.names) for split in splits.values()))
     require(names, "No image can be read by all of these models. They were trained on images of unlike kinds.")
     if not (include_training or manifest.is_named):
-        names -= _training_images(splits, readers, names, is_held_out="train" not in manifest.parts())
+        names = _held_out_names(splits, readers, names, is_held_out="train" not in manifest.parts())
     return {preprocessing: _named(split, names) for preprocessing, split in splits.items()}
 
 
-def _training_images(
+def _held_out_names(
     splits: dict[Preprocessing, Split], readers: Sequence[Reader], names: set[str], is_held_out: bool
 ) -> set[str]:
-    """Return those of `names` on which any model was trained, and say how many they are."""
+    """Return those of `names` on which the models can be judged, and say what became of the others."""
     trained: set[str] = set()
-    for preprocessing, known in readers:
+    for preprocessing, known, _ in readers:
         if known is not None:
             split = splits[preprocessing]
             trained |= names.intersection(compress(split.names, seen(split, known.trained)))
+    cross_fitted = _cross_fitted_names(splits, readers, names) if trained == names else set()
+    if cross_fitted:
+        console.warn(f"All these images were trained on, so {len(cross_fitted):,} get their cross-fitted answers.")
+        return cross_fitted
     require(
         trained != names,
         f"All {len(names):,} of these images were trained on, so they cannot show how good the model is. "
@@ -60,7 +67,17 @@ def _training_images(
         )
     if not is_held_out and any(reader.seen is None for reader in readers):
         console.warn("This model has no record of its training images, so any of them that are here count too.")
-    return trained
+    return names - trained
+
+
+def _cross_fitted_names(splits: dict[Preprocessing, Split], readers: Sequence[Reader], names: set[str]) -> set[str]:
+    """Return those of `names` for which every model keeps a cross-fitted answer."""
+    for preprocessing, _, answers in readers:
+        if answers is None:
+            return set()
+        split = splits[preprocessing]
+        names = names.intersection(compress(split.names, seen(split, answers.signatures.numpy())))
+    return names
 
 
 def _named(split: Split, names: set[str]) -> Split:

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from capsulate.data import Preprocessing
 from capsulate.data.signatures import SeenImages
 from capsulate.errors import CapsulateError
+from capsulate.inference.cross_fitted import CrossFitted
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.models import Model, build_model
 from capsulate.models.hub import without_local_path
@@ -23,6 +24,7 @@ from capsulate.upgrade import upgrade_model
 MODEL_FILE = "model.safetensors"  # in a run folder
 
 _FAMILIARITY = [f"familiarity/{name}" for name in Familiarity._fields]
+_CROSS_FITTED = [f"cross_fitted/{name}" for name in CrossFitted._fields]
 _SEEN = [f"seen/{name}" for name in SeenImages._fields]
 
 
@@ -33,6 +35,7 @@ class ModelFile(NamedTuple):
     calibration: Calibration
     reading: dict[str, Any]  # the options by which its training data was read
     seen: SeenImages | None
+    cross_fitted: CrossFitted | None = None
 
 
 def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> None:
@@ -47,7 +50,10 @@ def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> 
     }
     tensors = dict(weights)
     if contents.calibration.familiarity is not None:
-        tensors |= zip(_FAMILIARITY, contents.calibration.familiarity, strict=True)
+        parts = zip(_FAMILIARITY, contents.calibration.familiarity, strict=True)
+        tensors |= {name: tensor for name, tensor in parts if tensor is not None}
+    if contents.cross_fitted is not None:
+        tensors |= zip(_CROSS_FITTED, contents.cross_fitted, strict=True)
     if contents.seen is not None:
         tensors |= zip(_SEEN, map(torch.from_numpy, contents.seen), strict=True)
     write_tensors(path, "model", description, tensors)
@@ -81,10 +87,12 @@ def _assemble(description: dict[str, Any], tensors: dict[str, Tensor], trunk: nn
         raise TypeError("its backbone")  # which would be fetched
     preprocessing = Preprocessing.from_dict(description["preprocessing"])
     reading = Reading(**description["reading"]).reading()
-    familiarity = Familiarity(*map(tensors.pop, _FAMILIARITY)) if _FAMILIARITY[0] in tensors else None
+    fitted = [tensors.pop(name) for name in _FAMILIARITY if name in tensors]
+    familiarity = Familiarity(*fitted) if fitted else None
+    cross_fitted = CrossFitted(*map(tensors.pop, _CROSS_FITTED)) if _CROSS_FITTED[0] in tensors else None
     seen = SeenImages(*(tensors.pop(name).numpy() for name in _SEEN)) if _SEEN[0] in tensors else None
     calibration = Calibration.from_dict(description, familiarity)
     with torch.random.fork_rng(devices=[]):
         model = build_model(description["model"], preprocessing.input_shape, len(classes), options, trunk)
     model.load_state_dict(tensors)
-    return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading, seen)
+    return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading, seen, cross_fitted)

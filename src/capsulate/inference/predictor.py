@@ -20,6 +20,7 @@ from capsulate.data import (
     scan_split,
 )
 from capsulate.evaluation import Evaluation, Predictions
+from capsulate.inference.cross_fitted import CrossFitted
 from capsulate.inference.held_out import Reader, images_to_score
 from capsulate.inference.sources import (
     OnUnreadable,
@@ -57,6 +58,8 @@ class Predictor(ABC):
     """How probabilities become a decision."""
     reading: dict[str, Any]
     """The options by which its training data was read. `evaluate` takes them for data that they fit."""
+    cross_fitted: CrossFitted | None = None
+    """The answers for its own training images, if its run cross-fitted them."""
 
     @property
     def thresholds(self) -> dict[str, float] | None:
@@ -124,7 +127,8 @@ class Predictor(ABC):
             include_training: Whether to score images that the model was trained on. They count under `split="train"`.
             reading: `path_column`, `label_column`, `split_column`, `group` or `as_is`. By default those of its run.
         """
-        return self.score(self.images_to_score(data, split, include_training, reading))
+        images = self.images_to_score(data, split, include_training, reading)
+        return self.score(images, include_training=include_training or split == "train")
 
     def images_to_score(
         self,
@@ -139,17 +143,31 @@ class Predictor(ABC):
         from_mapping(Reading, options, "option")
         manifest = scan_split(data, split, options | self.calibration.task.settings, self.reading)
         announce(manifest.notices)
-        readers = [reader for predictor in (self, *rivals) for reader in predictor.readers]
+        readers = [
+            reader._replace(cross_fitted=predictor.cross_fitted)
+            for predictor in (self, *rivals)
+            for reader in predictor.readers
+        ]
         return images_to_score(manifest, readers, self.classes, include_training or split == "train")
 
-    def score(self, images: Mapping[Preprocessing, Split], classes: Sequence[str] | None = None) -> Evaluation:
-        """Return the evaluation of decoded images. `classes` are those of their labels, if in another order."""
+    def score(
+        self, images: Mapping[Preprocessing, Split], classes: Sequence[str] | None = None, include_training: bool = True
+    ) -> Evaluation:
+        """Return the evaluation of decoded images.
+
+        Args:
+            classes: Those of their labels, if in another order.
+            include_training: Whether the model itself answers for its training images, and not the folds of its run.
+        """
         split = images[self.preprocessings[0]]
         if classes is not None:
             places = torch.tensor([self.classes.index(name) for name in classes])
             split = replace(split, labels=self.calibration.task.renumber(split.labels, places, len(self.classes)))
         decisions = self.decide(images)
-        return Evaluation(Predictions.of(split, self.classes, decisions.labels, decisions.probabilities))
+        predictions = Predictions.of(split, self.classes, decisions.labels, decisions.probabilities)
+        if self.cross_fitted is not None and not include_training:
+            predictions = self.cross_fitted.replacing(predictions, split)
+        return Evaluation(predictions)
 
     def _predictions(
         self, arrivals: Iterable[Any], on_unreadable: OnUnreadable | None, reject: bool

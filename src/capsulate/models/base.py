@@ -158,6 +158,10 @@ class Model(nn.Module, ABC):
     def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
         """Solve, before training, whatever can be solved from a frozen trunk's features. `draw` takes a count."""
 
+    def embedding_origin(self) -> Tensor | None:
+        """Return the point [width] from which embeddings are directions, if they owe nothing to the labels."""
+        return None
+
     def trial_size(self) -> tuple[int, int]:
         """Return a height and a width at which one pass is cheap, and still shows what a larger one would need."""
         _, height, width = self.input_shape

@@ -126,6 +126,10 @@ class LinearProbe(TrunkAndHead):
     def feature_shape(self) -> tuple[int, ...]:
         return 1 + math.prod(self.trunk.grid), self.trunk.width
 
+    def embedding_origin(self) -> Tensor:
+        """Return the embedding of features that are all zero."""
+        return self.centring.summary(self.centring.token.new_zeros(1, 2, self.trunk.width))[0]
+
     def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
         self.centring.fit(torch.cat(list(draw(_IMAGES_FOR_CENTRING).batches)))
         examples = draw(_VALUES_FOR_THE_PROBE // self.probe.weight.shape[1])

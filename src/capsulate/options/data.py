@@ -12,6 +12,7 @@ from capsulate.validation import require
 Fit = Literal["stretch", "crop", "pad"]
 Pages = Literal["auto", "channels", "first", "max", "mean"] | int
 
+USUAL_VAL_FRACTION = 0.1
 GIVEN = "given-data"  # the folder of a run or a sweep that holds data which came from memory
 
 
@@ -74,7 +75,12 @@ class DataOptions(Reading):
     )
     pages: Pages = option("Data", "What a stack becomes: first, max, mean, channels or a page's number", "auto")
     margin: int = option("Data", "Pixels held round the input, for random crops", 0, within=(0, inf))
-    val_fraction: float = option("Data", "The share of training images that validates; default 0.1", 0.1, fraction=True)
+    val_fraction: float | None = option(
+        "Data", "The share of training images that validates; default 0.1, or 0 with cross-fitting", fraction=True
+    )
+    cross_fit: int | None = option(
+        "Data", "Predict each training image from so many folds; default 5 on small data, else 0", within=(0, 20)
+    )
     limit: int | None = option("Data", "The most training images", within=(1, inf))
     per_class: int | None = option("Data", "The most training images of a class", within=(1, inf))
     drop_duplicates: bool = option("Data", "Leave copies of other images out of training", False)
@@ -85,11 +91,17 @@ class DataOptions(Reading):
     def __post_init__(self) -> None:
         super().__post_init__()
         require((self.fold or 0) <= (self.folds or 0), f"fold {self.fold} needs at least as many folds.")
+        require(self.cross_fit != 1, "cross_fit needs at least 2 folds. 0 turns it off.")
         require_range_and_pages(self.range, self.pages)
         require(
             self.rules.reads_instruments or (self.range, self.pages) == ("dataset", "auto"),
             f"Format {self.read_as_format} has no --range and no --pages. Leave out --read-as-format.",
         )
+
+    @property
+    def val_share(self) -> float:
+        """The share of the training images that validates, also while `val_fraction` is open."""
+        return USUAL_VAL_FRACTION if self.val_fraction is None else self.val_fraction
 
 
 def require_range_and_pages(values: str | tuple[float, float], pages: Pages) -> None:

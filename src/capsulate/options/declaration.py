@@ -64,6 +64,6 @@ class Checked:
         for name, declaration in declarations(type(self)).items():
             if declaration.within:
                 require_between(self, *declaration.within, name)
-            if declaration.fraction:
-                value = getattr(self, name)
+            value = getattr(self, name)
+            if declaration.fraction and value is not None:
                 require(0 <= value < 1, f"{name} must be a fraction from 0 to below 1, such as 0.1, not {value}.")

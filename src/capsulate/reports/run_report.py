@@ -2,8 +2,6 @@
 
 import csv
 import io
-from collections.abc import Iterator
-from itertools import compress
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -11,38 +9,37 @@ import numpy as np
 import torch
 
 from capsulate import console
-from capsulate.data import Dataset, Manifest, Split, SplitName, describe_leaks, load_listed, load_splits
+from capsulate.data import Dataset, LeftOut, Manifest, Split, SplitName, describe_leaks, load_listed, load_splits
 from capsulate.errors import CapsulateError
 from capsulate.evaluation import Evaluation, Predictions, tables
 from capsulate.evaluation.plots import plots
 from capsulate.explanations.diagnostics import inspect_routing, robustness, routed_layers
-from capsulate.explanations.maps import explain_decoded
-from capsulate.explanations.overlays import decoded, has_decoder, heat_key, heated, tiled
+from capsulate.explanations.overlays import decoded, has_decoder, heat_key, tiled
 from capsulate.inference import Classifier
+from capsulate.models.hub import without_local_path
 from capsulate.models.vector import VectorModel
 from capsulate.reports.charts import Line, address, assignment_chart, line_chart, picture
+from capsulate.reports.galleries import mistakes, right_answers, suspects
 from capsulate.reports.pages import REPORT_FILE, write_page
 from capsulate.settings.files import recipe_text
 from capsulate.training.plan import load_data
-from capsulate.training.predictions_file import read_predictions
+from capsulate.training.predictions_file import SUSPECTS, read_predictions
 from capsulate.training.run import DUPLICATES_FILE, VALIDATION_FILE, Run, validation_text
 from capsulate.training.state import Epoch
+from capsulate.training.suspects import SUSPECTS_FILE
 from capsulate.validation import require
 
 _SCORED, _WARPED, _INSPECTED, _RECONSTRUCTED = 10_000, 500, 100, 12
-_MISTAKES, _RIGHT_ANSWERS = 18, 6
+_TEST, _VALIDATION, _TRAINING = "test split", "validation split", "training split"
+_CROSS_FITTED = "training split, cross-fitted"
 _MOST_CLASSES_IN_A_MATRIX = 120
 _KEY_SIZE = 120, 12
 _PLOTS = {"roc": "ROC curves", "precision-recall": "Precision against recall", "reliability": "Reliability"}
 
 
-class Shown(NamedTuple):
-    picture: str
-    overlay: str
-    name: str
-    truth: str
-    predicted: str
-    probability: float
+class _Images(NamedTuple):
+    shown: Split  # the run's own validation images, or else its training images
+    doubted: list[Split]  # among which are those with the most doubtful labels
 
 
 def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None = None) -> Path:
@@ -51,18 +48,25 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
     Without its model or its data, a run keeps its earlier report, or gets one without images.
     """
     recipe, stored = run.recipe, read_predictions(run.path)
-    scored = {title: stored[split] for split, title in (("test", "test"), ("val", "validation")) if split in stored}
+    validation = _CROSS_FITTED if "val" in stored and stored["val"].folds else _VALIDATION
+    scored = {title: stored[split] for split, title in (("test", _TEST), ("val", validation)) if split in stored}
     analysis, missing, leaks = None, None, ""
     try:
         classifier = Classifier.open(run)
-        split, leaks = _shown_images(run, classifier, dataset, data)
-        title = "validation" if (run.path / VALIDATION_FILE).exists() else "training"
+        images, leaks = _find_images(run, classifier, dataset, data, stored.get(SUSPECTS))
+        split = images.shown
+        source = _VALIDATION if (run.path / VALIDATION_FILE).exists() else _TRAINING
+        title = _CROSS_FITTED if _CROSS_FITTED in scored else source
         with console.silenced():
-            if title not in scored or tuple(scored[title].names) != split.names:
+            if title == _CROSS_FITTED:
+                split = split.named(scored[title].names)
+            elif title not in scored or tuple(scored[title].names) != split.names:
                 split = split.at_most(_SCORED)
                 decisions = classifier.decide({classifier.preprocessing: split})
                 scored[title] = Predictions.of(split, classifier.classes, decisions.labels, decisions.probabilities)
-            analysis = _analyse(classifier, split, scored[title]) | {"split": title}
+            analysis = _analyse(classifier, split, scored[title]) | {"answers": title, "split": source}
+            if SUSPECTS in stored:
+                analysis["suspects"] = suspects(classifier, images.doubted, stored[SUSPECTS])
     except CapsulateError as error:
         if dataset is None and (run.path / REPORT_FILE).exists():
             console.warn(f"The earlier report is kept. {error}")
@@ -82,6 +86,8 @@ def write_run_report(run: Run, dataset: Dataset | None = None, data: str | None 
         analysis=analysis,
         missing=missing,
         leaks=leaks,
+        lists_suspects=(run.path / SUSPECTS_FILE).exists(),
+        backbone=recipe.backbone and without_local_path({"backbone": recipe.backbone})["backbone"],
         lists_duplicates=(run.path / DUPLICATES_FILE).exists(),
     )
 
@@ -95,15 +101,23 @@ def _curves(history: list[Epoch]) -> dict[str, str]:
     return curves
 
 
-def _shown_images(run: Run, classifier: Classifier, dataset: Dataset | None, data: str | None) -> tuple[Split, str]:
-    """Return the run's own validation images, or else its training images, and what there is to say of its leaks."""
+def _find_images(
+    run: Run, classifier: Classifier, dataset: Dataset | None, data: str | None, doubted: Predictions | None
+) -> tuple[_Images, str]:
+    """Return the images that the report may show, and what there is to say of the run's leaks."""
     if dataset is not None:
-        return dataset.val or dataset.train, dataset.leaks()
+        labelled = [split for split in (dataset.train, dataset.val) if split]
+        return _Images(labelled[-1], labelled), dataset.leaks()
     manifest = run.manifest(data)
-    if manifest.is_settled:
-        name: SplitName = "val" if "val" in manifest.parts() else "train"
-        return load_splits(manifest, [name])[name], describe_leaks(manifest)
-    return _split_again(run, classifier, manifest)
+    if not manifest.is_settled:
+        split, leaks = _split_again(run, classifier, manifest)
+        return _Images(split, [split]), leaks
+    name: SplitName = "val" if "val" in manifest.parts() else "train"
+    wanted = set() if doubted is None else set(doubted.names)
+    unwanted = [index for index in manifest.indices("train").tolist() if manifest.names[index] not in wanted]
+    needed = manifest.without(np.array(unwanted, np.intp), LeftOut.OVER_LIMIT) if name == "val" else manifest
+    splits = load_splits(needed, ["train", "val"])
+    return _Images(splits[name], list(splits.values())), describe_leaks(manifest)
 
 
 def _split_again(run: Run, classifier: Classifier, manifest: Manifest) -> tuple[Split, str]:
@@ -140,7 +154,7 @@ def _figures(split: str, predictions: Predictions) -> dict[str, Any]:
 def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> dict[str, Any]:
     model = classifier.model
     routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
-    layers, right = routing.layers if routing else (), np.flatnonzero(predictions.correct & predictions.scored)
+    layers = routing.layers if routing else ()
     drawings = None
     if has_decoder(model):
         images = classifier.preprocessing.to_input(split.at_most(_RECONSTRUCTED).images)
@@ -148,10 +162,8 @@ def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> 
         both = torch.stack([images, drawn.expand_as(images)])
         drawings = {"reconstructions": picture(tiled(both)), "dimensions": picture(tiled(swept))}
     return {
-        "mistakes": list(_mistakes(classifier, split, predictions)),
-        "right": list(
-            _shown(classifier, split, predictions, right[:: len(right) // _RIGHT_ANSWERS or 1][:_RIGHT_ANSWERS])
-        ),
+        "mistakes": mistakes(classifier, split, predictions),
+        "right": right_answers(classifier, split, predictions),
         "heat_key": picture(heat_key(*_KEY_SIZE)),
         "routing": routing,
         "assignments": {layer.name: assignment_chart(layer.assignments) for layer in layers if layer.assignments},
@@ -171,24 +183,3 @@ def _viewpoint(classifier: Classifier, split: Split) -> dict[str, Any]:
         for axis, (same, curve) in by_axis.items()
     }
     return {"images": changes.images, "charts": charts}
-
-
-def _mistakes(classifier: Classifier, split: Split, predictions: Predictions) -> Iterator[Shown]:
-    """Yield the mistakes, the surest first."""
-    wrong = np.flatnonzero(~predictions.correct)
-    sureness = np.where(predictions.y_true | ~predictions.known_cells, 0, predictions.probabilities)[wrong].max(
-        1, initial=0
-    )
-    return _shown(classifier, split, predictions, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
-
-
-def _shown(classifier: Classifier, split: Split, predictions: Predictions, indices: Any) -> Iterator[Shown]:
-    pixels = split[torch.from_numpy(indices)]
-    for index, image, explanation in zip(indices, pixels, explain_decoded(classifier, pixels), strict=True):
-        plain = tiled(classifier.preprocessing.to_input(image)[None, None])
-        overlay = picture(heated(plain, explanation.map))
-        labels = [
-            " + ".join(compress(predictions.classes, rows[index])) or "no label"
-            for rows in (predictions.y_true, predictions.y_pred)
-        ]
-        yield Shown(picture(plain), overlay, split.names[index], labels[0], labels[1], explanation.probability)

@@ -10,7 +10,13 @@ from capsulate.options.recipe import Recipe
 from capsulate.settings.merging import merge
 from capsulate.settings.presets import Preset, choose_preset
 from capsulate.settings.request import Request
-from capsulate.settings.resolving import options_of, with_backbone_input, with_fitted_trunk, with_size
+from capsulate.settings.resolving import (
+    options_of,
+    with_backbone_input,
+    with_fitted_trunk,
+    with_held_out_images,
+    with_size,
+)
 
 
 @dataclass(frozen=True)
@@ -32,6 +38,7 @@ def choose_recipe(request: Request, manifest: Manifest) -> Choice:
     recipe = merge(*_layers(preset, request), {"data": manifest.source})
     options_of(recipe)  # which refuses a mistake before the hub is asked anything
 
+    recipe = with_held_out_images(recipe, facts, request.is_watched)
     if recipe.backbone and not recipe.architecture.get("backbone_description"):
         recipe = with_backbone_input(recipe, facts.side)
     notices: list[Notice] = []

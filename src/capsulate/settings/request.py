@@ -26,6 +26,8 @@ class Request:
     """The sources of settings. A later one wins."""
     start: Classifier | None = None
     """The model to fine-tune."""
+    is_watched: bool = False
+    """Whether a callback or a sweep reads the validation accuracy of each epoch."""
 
     @property
     def asked(self) -> Settings:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 
-from capsulate.data import Manifest, Notice
+from capsulate.data import DataFacts, Manifest, Notice
 from capsulate.data.sizing import choose_preprocessing
 from capsulate.models import hub, model_options
 from capsulate.models.backbone import describe, suitable_side
@@ -18,6 +18,9 @@ from capsulate.validation import require
 
 _SIDE_PER_STRIDE = 36  # which leaves the capsules a grid of about 9
 _SMALL_DATA = 5_000
+_MOST_CROSS_FITTED = 2_000  # of which a tenth is enough to validate
+_ENOUGH_TO_VALIDATE = 200
+_FOLDS = 5
 _UNEQUAL_RATIO = 5
 _LEAST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_OF_A_HEAD = 4, 100, 25
 
@@ -25,6 +28,27 @@ _LEAST_EPOCHS, _MOST_EPOCHS, _MOST_EPOCHS_OF_A_HEAD = 4, 100, 25
 def options_of(recipe: Recipe) -> Options:
     """Return the options of the recipe's model, checked, and with their defaults filled in."""
     return model_options(recipe.model, recipe.architecture)
+
+
+def with_held_out_images(recipe: Recipe, facts: DataFacts, is_watched: bool) -> Recipe:
+    """Resolve whether the run cross-fits, and how many of its images validate.
+
+    Small data of one's own is cross-fitted, and then all of it trains. A benchmark keeps its protocol, and a run that
+    acts on its validation accuracy or on the clock needs a validation split while it trains.
+    """
+    is_limited = bool(recipe.limit or recipe.per_class)
+    needs_split = bool(is_watched or recipe.patience or recipe.plateau or recipe.minutes or recipe.folds)
+    may_train_on_all = recipe.val_fraction is None and not (facts.has_own_validation or is_limited or needs_split)
+    training, validation = facts.training_images, facts.validation_images
+    if may_train_on_all:
+        training, validation = training + validation, 0
+    cross_fit = recipe.cross_fit
+    if cross_fit is None:
+        is_small = training <= _MOST_CROSS_FITTED and validation < _ENOUGH_TO_VALIDATE
+        cross_fit = _FOLDS if is_small and facts.usual is None and not needs_split else 0
+    return replace(
+        recipe, cross_fit=cross_fit, val_fraction=0.0 if cross_fit and may_train_on_all else recipe.val_share
+    )
 
 
 def with_backbone_input(recipe: Recipe, image_side: float) -> Recipe:

@@ -53,6 +53,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
     """Begin a sweep in `out`, or go on with the one that is there."""
     require(threshold is None or 0 < threshold <= 1, f"threshold is an accuracy such as 0.87, not {threshold}.")
     require(1 <= jobs <= _MOST_JOBS, f"jobs must be from 1 to {_MOST_JOBS}, not {jobs}.")
+    request = replace(request, layers=tuple(map(_without_cross_fitting, request.layers)), is_watched=True)
     earlier = Sweep(out) if (out / SWEEP_FILE).exists() else None
     if earlier is None:
         require_unused(out)
@@ -100,6 +101,15 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
         _warn_of_untrained_classes(sweep)
         _write_results(sweep)
     return sweep
+
+
+def _without_cross_fitting(layer: Settings) -> Settings:
+    """Return a layer, such as the recipe of a cross-fitted run, that leaves a sweep its validation split."""
+    if not layer.get("cross_fit"):
+        return layer
+    return {
+        name: value for name, value in layer.items() if name != "cross_fit" and (name, value) != ("val_fraction", 0)
+    }
 
 
 def _find_images(out: Path, earlier: Sweep | None, request: Request, data: Data | None) -> tuple[Request, Manifest]:

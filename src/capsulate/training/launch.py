@@ -10,7 +10,7 @@ import torch
 from torch import nn
 
 from capsulate import console
-from capsulate.data import MANIFEST_FILE, Data, Dataset, Manifest, changed_tables, scan, write_manifest
+from capsulate.data import MANIFEST_FILE, Data, Dataset, Manifest, announce, changed_tables, scan, write_manifest
 from capsulate.errors import CapsulateError
 from capsulate.files import csv_text, locked, write_atomically
 from capsulate.options.data import GIVEN
@@ -18,11 +18,12 @@ from capsulate.options.parsing import parse_settings
 from capsulate.options.recipe import Recipe, names_in
 from capsulate.settings.files import RECIPE_FILE, recipe_text, stored_settings
 from capsulate.training.callbacks import Callback
+from capsulate.training.cross_fitting import describe_folds
 from capsulate.training.devices import backend_of, thread_count, training_on
 from capsulate.training.distributed import Distributed
 from capsulate.training.feature_file import discard_features
 from capsulate.training.loop import Loop
-from capsulate.training.modes import has_statistics, norms_of
+from capsulate.training.modes import pretrained_norms
 from capsulate.training.plan import Plan, load_data_to_train, make_plan
 from capsulate.training.run import DUPLICATES_FILE, STATE_FILE, VALIDATION_FILE, Run, create_run, validation_text
 from capsulate.training.state import Progress, State
@@ -50,7 +51,7 @@ def start(
             fingerprint=dataset.fingerprint(),
             threads=torch.get_num_threads(),
             recipe=stored_settings(recipe),
-            pretrained_norms=[name for name, norm in norms_of(plan.model).items() if has_statistics(norm)],
+            pretrained_norms=pretrained_norms(plan.model),
             backbone=recipe.architecture.get("backbone_description"),
         )
         state = State(progress, plan.model.state_dict(), inherited={"trained": torch.from_numpy(dataset.inherited)})
@@ -196,6 +197,7 @@ def _announce(folder: Path, trainer: Trainer, progress: Progress) -> None:
     console.notify(f"{dataset.name}: {counts}; {len(dataset.classes)} classes; input {shape}")
     if leaks := dataset.leaks():
         console.warn(f"{leaks} {folder / DUPLICATES_FILE} lists every pair." if dataset.duplicates.sets else leaks)
+    announce(describe_folds(trainer.plan))
     if recipe.priors == "equal":
         console.notify("The model will answer as if all classes were equally common. --priors data turns that off.")
 

@@ -1,11 +1,11 @@
 """What a trainer hands to its model: images, or the features that a frozen trunk made of them once."""
 
+import copy
 import math
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import ClassVar
-from weakref import WeakKeyDictionary
+from typing import ClassVar, Self
 
 import numpy as np
 import torch
@@ -72,10 +72,18 @@ class FeatureLoader:
         views = _AUGMENTED_VIEWS if recipe.changes_images or recipe.margin else 0
         generator = torch.Generator().manual_seed(recipe.seed)
         with console.progress("Running the frozen trunk", sum(map(len, splits)) + views * len(train)) as self.advance:
-            # The rows of the file: for each split, and for each view [views, training images].
-            self.rows = WeakKeyDictionary({split: self._encode(split) for split in splits})
-            self.views = torch.stack([self.rows[train], *(self._encode(train, generator) for _ in range(views))])
-        self.advance = lambda images: None
+            # The rows of the file: for each row of the decoded images, and for each view [views, training images].
+            self.rows = torch.zeros(len(train.pixels), dtype=torch.int64)
+            for split in splits:
+                self.rows[split.rows] = self._encode(split)
+            augmented = [self._encode(train, generator) for _ in range(views)]
+            self.views = torch.stack([self.rows[train.rows], *augmented])
+
+    def of_fold(self, plan: Plan, trained: Tensor) -> Self:
+        """Return a loader of the same features, for a plan that trains only on the images at positions `trained`."""
+        loader = copy.copy(self)
+        loader.plan, loader.views = plan, self.views[:, trained]
+        return loader
 
     def batch(self, indices: Tensor, generator: torch.Generator) -> Tensor:
         """Return the features of this process's share of these training images."""
@@ -84,8 +92,8 @@ class FeatureLoader:
         return self.file[rows[self.distributed.own]].to(self.device)
 
     def infer(self, split: Split) -> ModelOutput:
-        """Return the model's output for this process's share of a split."""
-        rows = self.rows[split] if split in self.rows else self._encode(split)
+        """Return the model's output for this process's share of any images of the dataset."""
+        rows = self.rows[split.rows]
         return infer_from_features(self.plan.model, self._batches(rows[self.distributed.own]))
 
     def draw(self, count: int) -> CachedExamples:

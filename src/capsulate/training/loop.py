@@ -1,4 +1,4 @@
-"""The training loop: epochs, validation, saving, and the one score on the test split."""
+"""The training loop: the folds of cross-fitting, the epochs, validation and saving."""
 
 import math
 import time
@@ -10,31 +10,31 @@ from typing import Any
 import torch
 
 from capsulate import console
-from capsulate.data import SplitName
 from capsulate.data.signatures import SeenImages
-from capsulate.evaluation import Predictions
-from capsulate.files import patiently, write_json
+from capsulate.files import patiently, write_atomically, write_json
+from capsulate.inference.cross_fitted import CrossFitted
 from capsulate.inference.model_file import MODEL_FILE, ModelFile, write_model
 from capsulate.models import ModelOutput
-from capsulate.tasks import Calibration, is_correct
+from capsulate.tasks import is_correct
 from capsulate.training.callbacks import Callback, asks_to_stop, to_tensorboard
+from capsulate.training.conclusion import Conclusion, conclude
+from capsulate.training.cross_fitting import OutOfFold, predict_fold
 from capsulate.training.interrupts import deferred_interrupts
 from capsulate.training.predictions_file import write_predictions
 from capsulate.training.run import METRICS_FILE, METRICS_FORMAT, STATE_FILE, write_history
 from capsulate.training.schedule import out_of_patience, planned_steps, plateau_factor, rate_factor
 from capsulate.training.scoring import (
     IMAGES_TO_FIT_ON,
-    metrics_of,
-    predictions_on,
+    fit_calibration,
     untrained_classes,
-    warn_of_collapse,
-    with_familiarity,
 )
 from capsulate.training.state import Epoch, State
+from capsulate.training.suspects import SUSPECTS_FILE
 from capsulate.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 60
 _SLOW_TO_SAVE = 20_000_000  # parameters, as of a backbone, under which an epoch of the head is quicker than a save
+_STAND_INS_BESIDE_FOLDS = 100
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU or among several processes, where a check makes everything wait
 
 
@@ -53,15 +53,19 @@ class Loop:
         self.saved_at = time.monotonic()
         self.saved_epoch = self.progress.chosen_epoch
         self.is_slow_to_save = trainer.model.parameter_count() > _SLOW_TO_SAVE
-        # Without a validation split, the calibration is fitted on training images.
-        self.held_out = self.dataset.val or self.dataset.train.at_most(IMAGES_TO_FIT_ON)
+        # Without a validation split, each epoch is calibrated on training images. Few will do where folds replace them.
+        stand_ins = _STAND_INS_BESIDE_FOLDS if trainer.plan.fold_count else IMAGES_TO_FIT_ON
+        self.held_out = self.dataset.val or self.dataset.train.at_most(stand_ins)
         self.chosen_output: ModelOutput | None = None  # on those, if this process saw the chosen epoch
-        self.predictions: dict[SplitName, Predictions] = {}
 
     def run(self, features_folder: Path) -> None:
         """Train from wherever the state stands, and write metrics.json last."""
         self.trainer.restore(self.state)
         self.trainer.cache_features(self.progress, features_folder)
+        self._cross_fit()
+        if self.trainer.loader.gives_features and not self.progress.solved:
+            self.trainer.fit_head()
+            self.progress.solved = True
         if self.recipe.compile:
             self.trainer.compile_now(self.progress)
         self.saved_at = time.monotonic()
@@ -71,8 +75,22 @@ class Loop:
             if stopped != "diverged":
                 self._save()
             raise KeyboardInterrupt
-        metrics = self._final_metrics(stopped)
-        self.distributed.from_main(lambda: self._finish(metrics))
+        conclusion = self._conclude(stopped)
+        metrics = self._final_metrics(stopped, conclusion)
+        self.distributed.from_main(lambda: self._finish(metrics, conclusion))
+
+    def _cross_fit(self) -> None:
+        """Predict the folds that remain. A stop loses at most a minute's folds, and the one in hand."""
+        plan, progress = self.trainer.plan, self.progress
+        for fold in range(progress.folds_done, plan.fold_count):
+            held_out = plan.folds == fold
+            predicted = predict_fold(self.trainer, held_out, f"Fold {fold + 1}/{plan.fold_count}")
+            if not self.state.out_of_fold:
+                self.state.out_of_fold = OutOfFold.unknown(len(held_out), len(self.dataset.classes))._asdict()
+            for name, rows in predicted._asdict().items():
+                self.state.out_of_fold[name][held_out] = rows
+            progress.folds_done += 1
+            self._save_if_cheap_or_due()
 
     def _train_epochs(self, interrupt: Event) -> str:
         """Return what stopped the training."""
@@ -138,14 +156,12 @@ class Loop:
 
     def _end_epoch(self, rate: float, images: int) -> None:
         """Validate, keep the weights if this epoch is the one to keep, and record it."""
-        progress, labels, task = self.progress, self.held_out.labels, self.trainer.plan.task
+        progress, labels = self.progress, self.held_out.labels
         output = self.trainer.infer(self.held_out)
         self._require_finite()
         if not output.logits.isfinite().all():
             raise _DivergedError
-        calibration = Calibration(
-            task, task.fit(output.logits, labels)._replace(log_priors=self.trainer.plan.log_priors)
-        )
+        calibration = fit_calibration(self.trainer.plan, output.logits, labels)
         accuracy = None
         if self.dataset.val:
             accuracy = int(is_correct(calibration.labels(output.logits), labels).sum()) / len(labels)
@@ -159,12 +175,15 @@ class Loop:
         progress.history.append(epoch)
         progress.loss_sum = 0.0
         self.distributed.from_main(lambda: write_history(self.folder, progress.history))
-        if not self.is_slow_to_save or self.distributed.from_main(self._is_save_due):
-            self.distributed.from_main(self._save)
-            self.saved_at = time.monotonic()
+        self._save_if_cheap_or_due()
         score = "" if accuracy is None else f", validation accuracy {accuracy:.2%}"
         seconds = console.duration(progress.seconds)
         console.notify(f"{self._title(epoch.epoch)}: loss {epoch.train_loss:.4f}{score}, {seconds}")
+
+    def _save_if_cheap_or_due(self) -> None:
+        if not self.is_slow_to_save or self.distributed.from_main(self._is_save_due):
+            self.distributed.from_main(self._save)
+            self.saved_at = time.monotonic()
 
     def _is_save_due(self) -> bool:
         return time.monotonic() - self.saved_at > SECONDS_BETWEEN_SAVES
@@ -186,41 +205,43 @@ class Loop:
         self.trainer.store(self.state)
         self.state.write(self.folder / STATE_FILE)
 
-    def _save_model(self) -> None:
+    def _save_model(self, cross_fitted: CrossFitted | None = None) -> None:
         dataset, calibration = self.dataset, self.progress.calibration
         contents = ModelFile(
-            self.trainer.model, dataset.classes, dataset.preprocessing, calibration, self.recipe.reading(), self.seen
+            self.trainer.model,
+            dataset.classes,
+            dataset.preprocessing,
+            calibration,
+            self.recipe.reading(),
+            self.seen,
+            cross_fitted,
         )
         write_model(self.folder / MODEL_FILE, contents, self.state.best)
         self.saved_epoch = self.progress.chosen_epoch
 
-    def _score_chosen_epoch(self) -> dict[str, Any]:
-        trainer, dataset = self.trainer, self.dataset
-        trainer.model.load_state_dict(self.state.best)
+    def _conclude(self, stopped: str) -> Conclusion | None:
+        """Score the chosen epoch, if any epoch has finished."""
+        if not self.state.best:
+            return None
+        self.trainer.model.load_state_dict(self.state.best)
         if self.recipe.finetune:  # the cached features may be those of another epoch's trunk
-            trainer.use_images()
+            self.trainer.use_images()
             self.chosen_output = None
-        output = self.chosen_output or trainer.infer(self.held_out)
-        calibration = with_familiarity(self.progress.calibration, trainer, output)
-        self.progress.calibration = calibration
-        held_out = predictions_on(self.held_out, dataset.classes, output, calibration)
-        warn_of_collapse(held_out)
-        if dataset.val:
-            self.predictions["val"] = held_out
-        if dataset.test:
-            output = trainer.infer(dataset.test)
-            self.predictions["test"] = predictions_on(dataset.test, dataset.classes, output, calibration)
-        metrics: dict[str, Any] = {}
-        for split, predictions in self.predictions.items():
-            metrics |= metrics_of(split, predictions, dataset, calibration.task)
-        return metrics
+        output = self.chosen_output or self.trainer.infer(self.held_out)
+        # The folds went through the whole schedule, and so say little of a model that was stopped on the way.
+        has_folds = self.state.out_of_fold and stopped == "epochs"
+        out_of_fold = OutOfFold(**self.state.out_of_fold) if has_folds else None
+        conclusion = conclude(self.trainer, self.held_out, output, out_of_fold)
+        self.progress.calibration = conclusion.calibration
+        return conclusion
 
-    def _final_metrics(self, stopped: str) -> dict[str, Any]:
+    def _final_metrics(self, stopped: str, conclusion: Conclusion | None) -> dict[str, Any]:
         progress, trainer = self.progress, self.trainer
         return {
             "format": METRICS_FORMAT,
             **dict.fromkeys(["val_accuracy", "val_balanced_accuracy", "test_accuracy", "test_balanced_accuracy"]),
-            **(self._score_chosen_epoch() if self.state.best else {}),
+            "val_method": None,
+            **(conclusion.metrics if conclusion else {}),
             "duplicates": {name: len(self.dataset.duplicates.leaked(name)) for name in ("val", "test")},
             "untrained_classes": untrained_classes(self.dataset),
             "parameters": trainer.model.parameter_count(),
@@ -235,11 +256,11 @@ class Loop:
             "processes": self.distributed.size,
         }
 
-    def _finish(self, metrics: dict[str, Any]) -> None:
-        if self.state.best:
-            self._save_model()
-        if self.predictions:
-            write_predictions(self.folder, self.predictions)
+    def _finish(self, metrics: dict[str, Any], conclusion: Conclusion | None) -> None:
+        if conclusion:
+            self._save_model(conclusion.cross_fitted)
+            write_predictions(self.folder, conclusion.predictions)
+            write_atomically(self.folder / SUSPECTS_FILE, conclusion.suspects.csv())
         write_history(self.folder, self.progress.history)
         write_json(self.folder / METRICS_FILE, metrics)
         if self.is_slow_to_save:

@@ -10,7 +10,12 @@ def norms_of(model: nn.Module) -> dict[str, _BatchNorm]:
     return {name: module for name, module in model.named_modules() if isinstance(module, _BatchNorm)}
 
 
-def has_statistics(norm: _BatchNorm) -> bool:
+def pretrained_norms(model: nn.Module) -> list[str]:
+    """Return the names of the BatchNorms that already have statistics."""
+    return [name for name, norm in norms_of(model).items() if _has_statistics(norm)]
+
+
+def _has_statistics(norm: _BatchNorm) -> bool:
     mean, variance = norm.running_mean, norm.running_var
     return mean is not None and variance is not None and bool(mean.any() or (variance != 1).any())
 

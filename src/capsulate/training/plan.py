@@ -4,12 +4,15 @@ import math
 from dataclasses import dataclass, replace
 from functools import partial
 
+import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from capsulate.data import Dataset, Manifest, Preprocessing, load_dataset
 from capsulate.data.earlier_split import with_earlier_split
+from capsulate.data.folds import NO_FOLD, training_folds
 from capsulate.data.notices import warning
+from capsulate.data.signatures import seen
 from capsulate.inference import Classifier
 from capsulate.models import Model, build_model
 from capsulate.models.base import too_small
@@ -38,6 +41,14 @@ class Plan:
     """Whether a trunk that has already been trained is left as it is, at a learning rate of 0."""
     log_priors: tuple[float, ...]
     """The priors that the model will learn, if its answers are to be rid of them."""
+    folds: Tensor
+    """[training images]: the fold that holds each out in cross-fitting, or `NO_FOLD`."""
+    weights_of_folds: dict[str, Tensor]
+    """Where the folds must not begin with the model's own weights, those to begin with."""
+
+    @property
+    def fold_count(self) -> int:
+        return int(self.folds.max()) + 1
 
 
 def load_data(recipe: Recipe, manifest: Manifest) -> Dataset:
@@ -92,6 +103,10 @@ def make_plan(
     model = build(len(dataset.classes))
     sampled = min(_IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS // train[0].numel() + 1)
     model.standardize.fit(preprocessing.to_input(train[:: len(train) // sampled + 1]), preprocessing.finest_step)
+    is_trained = recipe.start_from is not None or trunk is not None
+    rests_trunk = is_trained and recipe.trunk_rate_factor == 0
+    folds, start_afresh = _draw_folds(recipe, dataset, can_start_afresh=trunk is None and not rests_trunk)
+    weights_of_folds = _weights_to_learn(model, recipe) if start_afresh else {}
     if start is not None:
         transfer(start, model, dataset.classes, build)
 
@@ -110,10 +125,32 @@ def make_plan(
         **(task.settings | preprocessing.as_options()),
     )
     require_storable(resolved)
-    is_trained = recipe.start_from is not None or trunk is not None
-    return Plan(
-        resolved, dataset, model, task, rests_trunk=is_trained and recipe.trunk_rate_factor == 0, log_priors=log_priors
-    )
+    return Plan(resolved, dataset, model, task, rests_trunk, log_priors, folds, weights_of_folds)
+
+
+def _draw_folds(recipe: Recipe, dataset: Dataset, can_start_afresh: bool) -> tuple[Tensor, bool]:
+    """Return the fold of each training image, and whether the folds have to start afresh.
+
+    A model to start from cannot be judged on images that it was trained on. If most of those are here, the folds learn
+    them again from nothing. Otherwise they begin as the run does, and hold out only the new images.
+    """
+    none = torch.full([len(dataset.train)], NO_FOLD)
+    if not recipe.cross_fit:
+        return none, False
+    is_known = seen(dataset.train, dataset.inherited)
+    if can_start_afresh and 2 * is_known.sum() > len(dataset.inherited):
+        return torch.from_numpy(training_folds(dataset.manifest, recipe.cross_fit, recipe.seed)), True
+    if np.mean(is_known) > 0.5:
+        return none, False
+    return torch.from_numpy(training_folds(dataset.manifest, recipe.cross_fit, recipe.seed, is_known)), False
+
+
+def _weights_to_learn(model: Model, recipe: Recipe) -> dict[str, Tensor]:
+    """Return a copy of the model's tensors, without those of a pretrained backbone."""
+    tensors = [*model.named_parameters(), *model.named_buffers()]
+    return {
+        name: tensor.detach().clone() for name, tensor in tensors if not (recipe.backbone and name.startswith("trunk."))
+    }
 
 
 def start_of(recipe: Recipe) -> Classifier | None:

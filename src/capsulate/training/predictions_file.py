@@ -7,23 +7,24 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from capsulate.data import SplitName
 from capsulate.evaluation import Predictions
 from capsulate.inference.tensor_file import read_tensors, write_tensors
 from capsulate.options.rules import PRESENT_FORMAT
 
 PREDICTIONS_FILE = "answers.safetensors"
+SUSPECTS = "suspects"  # Under this name, beside the splits, it holds the most doubtful images.
 
 # From the stored key to the field. Only predictions with uncertain labels have the last.
 _ARRAYS = {"truth": "y_true", "decided": "y_pred", "probabilities": "probabilities", "known": "known"}
 
 
-def write_predictions(folder: Path, splits: dict[SplitName, Predictions]) -> None:
+def write_predictions(folder: Path, splits: dict[str, Predictions]) -> None:
     descriptions, tensors = {}, {}
     for split, predictions in splits.items():
         descriptions[split] = {
             "classes": predictions.classes,
             "several": predictions.multilabel,
+            "folds": predictions.folds,
             "names": predictions.names.tolist(),
             "groups": None if predictions.groups is None else predictions.groups.tolist(),
             "columns": {heading: cells.tolist() for heading, cells in predictions.columns.items()},
@@ -49,6 +50,7 @@ def _predictions(split: str, stored: dict[str, Any], tensors: dict[str, Tensor])
         classes=tuple(stored["classes"]),
         names=np.array(stored["names"], object),
         multilabel=stored["several"],
+        folds=stored.get("folds", 0),
         groups=stored["groups"] and np.array(stored["groups"], object),
         columns={heading: np.array(cells, object) for heading, cells in stored["columns"].items()},
         **arrays,

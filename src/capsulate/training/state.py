@@ -12,7 +12,7 @@ from capsulate.options.rules import PRESENT_FORMAT
 from capsulate.tasks import Calibration
 from capsulate.upgrade import upgrade_state
 
-_PARTS = "weights", "best", "optimizer", "inherited"
+_PARTS = "weights", "best", "optimizer", "inherited", "out_of_fold"
 
 
 class Epoch(NamedTuple):
@@ -41,6 +41,7 @@ class Progress:
     pretrained_norms: list[str] = field(default_factory=list)  # the BatchNorms that began with statistics
     backbone: dict[str, Any] | None = None  # the description of a pretrained one
     solved: bool = False  # whether the head has been fitted to a frozen trunk's features
+    folds_done: int = 0  # of cross-fitting
 
     @property
     def accuracies(self) -> list[float]:
@@ -55,6 +56,7 @@ class State:
     optimizer: dict[str, Tensor] = field(default_factory=dict)  # by "<moment>/<parameter>"
     # Under "trained", the signatures of the images on which the model to start from was trained.
     inherited: dict[str, Tensor] = field(default_factory=dict)
+    out_of_fold: dict[str, Tensor] = field(default_factory=dict)  # the fields of `OutOfFold`
 
     def write(self, path: Path) -> None:
         tensors = {f"{part}/{name}": tensor for part in _PARTS for name, tensor in getattr(self, part).items()}

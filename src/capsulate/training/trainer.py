@@ -1,7 +1,7 @@
 """A model, its optimiser and its data on one device: a step of training, and scoring a split."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -51,6 +51,7 @@ class Trainer:
         self.plan, self.distributed, self.device = plan, distributed, choose_device(recipe)
         self.steps_per_epoch = math.ceil(len(train) / recipe.batch_size)
         self.steps = recipe.epochs * self.steps_per_epoch
+        self.pace = 1.0  # how many of the run's epochs one of these stands for, which is more in a fold
         smallest_batch, processes = len(train) // self.steps_per_epoch, distributed.size
         require(smallest_batch >= processes, f"{processes} processes cannot share a batch of {smallest_batch}.")
         if self.device.type == "cuda":
@@ -103,19 +104,19 @@ class Trainer:
     def cache_features(self, progress: Progress, folder: Path) -> None:
         """If the trunk is frozen, run it over the data once, and keep its features under `folder`.
 
-        The head is then fitted to them, as far as it can be before training. Fine-tuning begins with that too.
+        Fine-tuning begins with that too, so that the head can be fitted to them.
         """
         has_head_to_fit = self.plan.recipe.finetune and not progress.solved
-        if not (self.is_trunk_frozen(progress) or has_head_to_fit):
-            return
-        file = open_feature_file(self.plan, folder)
-        if file is None:
-            return
-        self.loader = loader = FeatureLoader(self.plan, self.device, self.distributed, file)
-        if not progress.solved:
-            self.model.fit_head(loader.draw, self.plan.task)
-            self.distributed.broadcast(self.parameters.values())
-            progress.solved = True
+        if self.is_trunk_frozen(progress) or has_head_to_fit:
+            file = open_feature_file(self.plan, folder)
+            if file is not None:
+                self.loader = FeatureLoader(self.plan, self.device, self.distributed, file)
+
+    def fit_head(self) -> None:
+        """Fit the head to the cached features, as far as it can be before training."""
+        assert isinstance(self.loader, FeatureLoader)
+        self.model.fit_head(self.loader.draw, self.plan.task)
+        self.distributed.broadcast(self.parameters.values())
 
     def use_images(self) -> None:
         """Leave any cached features, which another state of the trunk would make stale."""
@@ -124,6 +125,9 @@ class Trainer:
     def begin_epoch(self, progress: Progress) -> None:
         if not self.is_trunk_frozen(progress):
             self.use_images()
+        self.set_training_mode()
+
+    def set_training_mode(self) -> None:
         self.model.train()
         for module in self.frozen:
             module.eval()
@@ -153,7 +157,7 @@ class Trainer:
         seed_generators(self.device, self._seed(_DROPOUT, step, self.distributed.rank))
         inputs = self.loader.batch(batch, self.generator).contiguous()
         labels = self.labels[batch[self.distributed.own]]
-        epoch = inputs.new_full((), step // self.steps_per_epoch)
+        epoch = inputs.new_full((), int(self.pace * step) // self.steps_per_epoch)
         for optimizer in self.optimizers:
             optimizer.zero_grad()
         with autocast(self.plan.recipe, self.device):
@@ -187,12 +191,14 @@ class Trainer:
         state.weights = self.model.state_dict()
         state.optimizer = self._moments()
 
-    def restore(self, state: State) -> None:
-        fresh_norms = [
-            norm for name, norm in norms_of(self.model).items() if name not in state.progress.pretrained_norms
-        ]
+    def average_fresh_norms(self, pretrained: Sequence[str]) -> None:
+        """Let every BatchNorm but the named ones, which began with statistics, take a plain mean at first."""
+        fresh_norms = [norm for name, norm in norms_of(self.model).items() if name not in pretrained]
         if not self.plan.recipe.compile:  # where each new momentum would be compiled again
             self.momenta = {norm: norm.momentum for norm in fresh_norms if norm.momentum}
+
+    def restore(self, state: State) -> None:
+        self.average_fresh_norms(state.progress.pretrained_norms)
         try:
             self.model.load_state_dict(state.weights)
             self._restore_moments(state.optimizer)

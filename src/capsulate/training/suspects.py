@@ -1,0 +1,97 @@
+"""The labels to check: every labelled image that is not a test image, in the order of the model's doubt."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from capsulate.data import rows_of
+from capsulate.data.folds import NO_FOLD, training_folds
+from capsulate.evaluation import Predictions
+from capsulate.files import csv_text
+from capsulate.tasks import Calibration
+from capsulate.training.scoring import predictions_on
+from capsulate.training.trainer import Trainer
+
+SUSPECTS_FILE = "suspects.csv"
+
+_HEADER = "image", "label", "predicted", "label_probability", "held_out"
+_FOLDS = 5
+_RIDGE = 100.0  # in units of the embeddings' mean variance
+
+
+class Suspects(NamedTuple):
+    """The most doubtful image comes first."""
+
+    predictions: Predictions
+    held_out: NDArray[np.bool_]  # [N]: whether the prediction was made without the image's own label
+
+    def csv(self) -> bytes:
+        """Return what suspects.csv holds. Several labels are joined by |."""
+        predictions = self.predictions
+        columns = (
+            predictions.names,
+            predictions.names_of(predictions.y_true, "|"),
+            predictions.names_of(predictions.y_pred, "|"),
+            [f"{probability:.4f}" for probability in predictions.label_probabilities.tolist()],
+            ["yes" if is_held_out else "no" for is_held_out in self.held_out.tolist()],
+        )
+        return csv_text([_HEADER, *zip(*columns, strict=True)]).encode(errors="backslashreplace")
+
+
+def find_suspects(
+    trainer: Trainer, calibration: Calibration, cross_fitted: Predictions | None, validated: Predictions | None
+) -> Suspects:
+    """Rank the training and the validation images by the probability of their own label.
+
+    Training images that were not cross-fitted are judged here. Those of a benchmark are spared that time.
+    """
+    dataset = trainer.plan.dataset
+    parts = [(predictions, True) for predictions in (cross_fitted, validated) if predictions is not None]
+    if cross_fitted is None and dataset.manifest.usual is None:
+        parts.append(_judge_training_images(trainer, calibration))
+    elif not parts:
+        sample = dataset.train.at_most(1_000)
+        parts.append((predictions_on(sample, dataset.classes, trainer.infer(sample).logits, calibration), False))
+    joined = replace(Predictions.joined([predictions for predictions, _ in parts]), folds=0)
+    held_out = np.concatenate([np.full(len(predictions), is_held_out) for predictions, is_held_out in parts])
+    order = np.argsort(joined.label_probabilities, kind="stable")
+    return Suspects(joined.taken(order), held_out[order])
+
+
+def _judge_training_images(trainer: Trainer, calibration: Calibration) -> tuple[Predictions, bool]:
+    """Return predictions for the training images, and whether they were made without each image's own label.
+
+    A frozen backbone's embeddings know no label, so a linear model on them can be cross-fitted in a moment.
+    """
+    dataset, recipe = trainer.plan.dataset, trainer.plan.recipe
+    train, output = dataset.train, trainer.infer(dataset.train)
+    if recipe.backbone and not recipe.finetune:
+        folds = torch.from_numpy(training_folds(dataset.manifest, _FOLDS, recipe.seed))
+        judged = torch.nonzero(folds != NO_FOLD)[:, 0]
+        if len(judged):
+            targets = torch.from_numpy(rows_of(train.labels.numpy(), len(dataset.classes))).float()
+            logits = _cross_fitted_ridge(output.embeddings, targets, folds)[judged]
+            curve = calibration.task.fit(logits, train.labels[judged])._replace(log_priors=calibration.curve.log_priors)
+            return predictions_on(
+                train.taken(judged), dataset.classes, logits, Calibration(calibration.task, curve)
+            ), True
+    return predictions_on(train, dataset.classes, output.logits, calibration), False
+
+
+def _cross_fitted_ridge(embeddings: Tensor, targets: Tensor, folds: Tensor) -> Tensor:
+    """Return [N, classes]: each fold's `targets` [N, classes], as ridge regression on the others predicts them."""
+    inputs = embeddings - embeddings.mean(0)
+    deviations = targets - targets.mean(0)
+    penalty = _RIDGE * inputs.square().mean().clamp_min(1e-12) * torch.eye(inputs.shape[1])
+    gram, moments = inputs.T @ inputs + penalty, inputs.T @ deviations
+    predicted = torch.zeros_like(targets)
+    for fold in range(int(folds.max()) + 1):
+        held_out = folds == fold
+        own = inputs[held_out]
+        weights = torch.linalg.solve(gram - own.T @ own, moments - own.T @ deviations[held_out])
+        predicted[held_out] = own @ weights + targets[~held_out].mean(0)
+    return predicted
