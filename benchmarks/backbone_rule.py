@@ -47,7 +47,9 @@ def accuracy(manifest: Manifest, trained: list[int], scored: list[int], backbone
         for split, indices in (("train", trained), ("test", scored))
     }
     with TemporaryDirectory() as scratch, console.silenced():
-        run = capsulate.train(data, out=Path(scratch) / "run", backbone=backbone, val_fraction=0, report=False)
+        run = capsulate.train(
+            data, out=Path(scratch) / "run", backbone=backbone, val_fraction=0, cross_fit=0, report=False
+        )
         return run.metrics["test_accuracy"]
 
 

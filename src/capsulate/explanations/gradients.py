@@ -22,22 +22,19 @@ class FeatureMap(NamedTuple):
 class Gradients(NamedTuple):
     """What one pass forward and one pass back give for N images."""
 
-    logits: Tensor
     labels: Tensor  # [N]: the classes whose scores were differentiated
     features: Tensor  # as `forward_features` gives them
     d_images: Tensor
     feature_map: FeatureMap | None
 
 
-def differentiate(classifier: Classifier, images: Tensor, labels: Tensor | None) -> Gradients:
-    """Return the gradients of the scores of `labels`, or else of the likeliest classes, for the network's input."""
+def differentiate(classifier: Classifier, images: Tensor, labels: Tensor) -> Gradients:
+    """Return the gradients of the scores of the classes `labels` [N], for the network's input."""
     model = classifier.model
     images = images.detach().requires_grad_()
     with torch.enable_grad(), use_backend("reference"):  # The reference's gradient needs no compiling.
         features = model.forward_features(images).requires_grad_()  # A user's trunk may give them without one.
         logits, inner_map = _forward_head(model, features)
-        if labels is None:
-            labels = logits.argmax(1)
         scores = logits.gather(1, labels[:, None])
         if not classifier.thresholds:
             scores = scores - logits.mean(1, keepdim=True)  # Only its lead over the other classes counts.
@@ -49,7 +46,7 @@ def differentiate(classifier: Classifier, images: Tensor, labels: Tensor | None)
     else:
         values, gradient = inner_map.detach(), d_watched
     feature_map = None if values is None or gradient is None else FeatureMap(values, gradient)
-    return Gradients(logits.detach(), labels, features.detach(), d_images, feature_map)
+    return Gradients(labels, features.detach(), d_images, feature_map)
 
 
 def evidence(images: Tensor, d_images: Tensor, backgrounds: Tensor) -> Tensor:

@@ -55,13 +55,15 @@ def explain_decoded(classifier: Classifier, pixels: Tensor, labels: Tensor | Non
     for start in range(0, len(pixels), batch_size):
         batch = slice(start, start + batch_size)
         images = classifier.preprocessing.to_input(pixels[batch]).to(like)
-        yield from _explain_batch(classifier, images, None if labels is None else labels[batch].to(like.device))
+        yield from _explain_batch(classifier, images, None if labels is None else labels[batch])
 
 
 def _explain_batch(classifier: Classifier, images: Tensor, labels: Tensor | None) -> Iterator[Explanation]:
     model = classifier.model
-    gradients = differentiate(classifier, images, labels)
-    probabilities = classifier.calibration.probabilities(gradients.logits.double())
+    # The gradient needs float32, but the answer has to be that of `predict`.
+    probabilities = classifier.calibration.probabilities(classifier.infer(images, scaled=True).logits.double())
+    labels = probabilities.argmax(1) if labels is None else labels
+    gradients = differentiate(classifier, images, labels.to(images.device))
     background = background_of(images)
     evidence_maps = _as_maps(evidence(images, gradients.d_images, background.images))
 

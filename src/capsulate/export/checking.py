@@ -33,6 +33,7 @@ class Network(nn.Module):
     def __init__(self, classifier: Classifier, reject: bool) -> None:
         super().__init__()
         self.model = copy.deepcopy(classifier.model)
+        self.model.set_trunk_precision("float32")  # An export has no other.
         self.calibration = calibration_to_export(classifier, reject)
         self.preprocessing = classifier.preprocessing
         self.to("cpu", torch.float32).eval()

@@ -46,7 +46,11 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
     }
     difference = network.require_agreement(pixels, outputs, "Upgrade onnxscript and onnxruntime, and try again.")
     write_atomically(path, content)
-    return Exported(difference, [f"Wrote {path}. Its outputs are within {difference:.1g} of the model's."])
+    line = f"Wrote {path}. Its outputs are within {difference:.1g} of the model's"
+    precision = classifier.model.trunk_precision
+    if precision != "float32":
+        line += f" in float32. The model's backbone computes in {precision}, which moves a probability by about 0.01"
+    return Exported(difference, [f"{line}."])
 
 
 def _convert(network: Network, metadata: dict[str, str]) -> bytes:

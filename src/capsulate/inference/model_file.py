@@ -45,6 +45,7 @@ def write_model(path: Path, contents: ModelFile, weights: dict[str, Tensor]) -> 
         "options": without_local_path(asdict(contents.model.options)),
         "classes": contents.classes,
         "preprocessing": contents.preprocessing.to_dict(),
+        "trunk_precision": contents.model.trunk_precision,
         "reading": contents.reading,
         **contents.calibration.to_dict(),
     }
@@ -95,4 +96,5 @@ def _assemble(description: dict[str, Any], tensors: dict[str, Tensor], trunk: nn
     with torch.random.fork_rng(devices=[]):
         model = build_model(description["model"], preprocessing.input_shape, len(classes), options, trunk)
     model.load_state_dict(tensors)
+    model.set_trunk_precision(description.get("trunk_precision", "float32"))
     return ModelFile(model.cpu().eval(), classes, preprocessing, calibration, reading, seen, cross_fitted)

@@ -6,7 +6,7 @@ import math
 import os
 import traceback
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from typing import Any, Self
 
 import torch
@@ -16,13 +16,17 @@ from torch.nn import functional as F
 from capsulate.errors import CapsulateError
 from capsulate.models import hub
 from capsulate.models.base import Shape
+from capsulate.models.int8_dinov2 import Int8Dinov2, can_run_in_int8
 from capsulate.models.processor import input_rules
+from capsulate.ops.internals import has_bfloat16_instructions, versions
 from capsulate.options.matrix import DEFAULT_BACKBONE
 from capsulate.validation import require
 
 _USUAL_STRIDE = 32
 _LARGEST_GRID = 7
 _INNER_DEPTH = 0.75
+_LARGEST_ERROR = 0.1  # of quicker arithmetic, as a share of the features' length
+_LARGEST_HALF = torch.finfo(torch.float16).max
 _MOST_EXTRA_TOKENS = 8  # the class token, and registers
 # Labels are of no use here, and the others can name code or files to load.
 _UNWANTED = "id2label", "label2id", "implementation", "quantization", "transformers_", "dtype", "auto_map"
@@ -73,6 +77,8 @@ class Backbone(nn.Module):
 
     mean: Tensor
     spread: Tensor
+    precision = "float32"
+    """In what it computes while it is frozen, on a CPU with the instructions for that. Gradients need float32."""
 
     def __init__(self, name: str, description: Mapping[str, Any], input_shape: Shape) -> None:
         super().__init__()
@@ -81,6 +87,7 @@ class Backbone(nn.Module):
         self.kind, config = _configuration(name, description["network"])
         from transformers.initialization import no_init_weights
 
+        self._int8: tuple[object, Int8Dinov2] | None = None  # and the state of the weights that it was made of
         self.channels = getattr(config, "num_channels", 3)
         require(
             input_shape[0] in (1, self.channels),
@@ -115,22 +122,71 @@ class Backbone(nn.Module):
         """Even while it is fine-tuned it keeps its statistics, and drops nothing out."""
         return super().train(False)
 
+    @torch.no_grad()
+    def fastest_precision(self, images: Tensor) -> str:
+        """Return the precision that is fastest on this processor, of those that are accurate on these few images."""
+        quicker = self._quicker_precisions()
+        if not quicker:
+            return "float32"
+        exact = self._features(images, "float32")
+        for precision in quicker:
+            if (self._features(images, precision) - exact).norm() <= _LARGEST_ERROR * exact.norm():
+                return precision
+        return "float32"
+
     def forward(self, images: Tensor) -> Tensor:
+        return self._features(images, self._precision_for(images))
+
+    def _features(self, images: Tensor, precision: str) -> Tensor:
         parts = []
-        for token, grid in self._outputs(images):
+        for token, grid in self._outputs(images, precision):
             pooled = F.adaptive_avg_pool2d(grid, self.grid)  # type: ignore[arg-type]
             parts.append(torch.cat([token[:, None], pooled.flatten(2).mT], 1))
-        return torch.cat(parts, -1)
+        features = torch.cat(parts, -1)
+        # Training keeps its features in half precision. This way it has the very ones that prediction has.
+        return features if precision == "float32" else features.clamp(-_LARGEST_HALF, _LARGEST_HALF).half().float()
 
-    def _outputs(self, images: Tensor) -> list[tuple[Tensor, Tensor]]:
+    def _quicker_precisions(self) -> list[str]:
+        """Return those for which this processor has instructions, the fastest first."""
+        can_run = {"int8": can_run_in_int8(self.description["network"]), "bfloat16": has_bfloat16_instructions()}
+        return [precision for precision, can in can_run.items() if can]
+
+    def _precision_for(self, images: Tensor) -> str:
+        if self.precision not in self._quicker_precisions() or not images.is_cpu or images.dtype != torch.float32:
+            return "float32"
+        learns = any(weight.requires_grad for weight in self.parameters())
+        needs_gradient = torch.is_grad_enabled() and (learns or images.requires_grad)
+        is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+        return "float32" if needs_gradient or is_traced else self.precision
+
+    def _hidden_states(self, pixels: Tensor, precision: str) -> tuple[Tensor, Tensor]:
+        """Return the outputs of the last layer and of the inner one."""
+        if precision == "int8":
+            with torch.no_grad(), torch.autocast("cpu", enabled=False):
+                network = self._in_int8(pixels)
+                return network(pixels, round(_INNER_DEPTH * len(network.blocks)))
+        with torch.autocast("cpu", torch.bfloat16) if precision == "bfloat16" else nullcontext():
+            outputs = self.network(pixel_values=pixels, return_dict=True, output_hidden_states=True, **self.calling)
+        inner = outputs.hidden_states[round(_INNER_DEPTH * (len(outputs.hidden_states) - 1))]
+        return outputs.last_hidden_state.to(pixels.dtype), inner.to(pixels.dtype)
+
+    def _in_int8(self, pixels: Tensor) -> Int8Dinov2:
+        """Return the network on bytes, which is made again once a weight or the size of the images has changed."""
+        state = versions(self.parameters()), pixels.shape[1:]
+        if self._int8 is None or self._int8[0] != state:
+            weights = _taken(self.state_dict(), "network.")
+            blank_tokens = self.network.embeddings(torch.zeros_like(pixels[:1]))[0]
+            self._int8 = state, Int8Dinov2(self.description["network"], weights, blank_tokens)
+        return self._int8[1]
+
+    def _outputs(self, images: Tensor, precision: str = "float32") -> list[tuple[Tensor, Tensor]]:
         """Return, for each of the two layers, its token [N, width] and its grid [N, width, rows, columns]."""
         pixels = ((images.flip(1) if self.bgr else images).expand(-1, self.channels, -1, -1) - self.mean) / self.spread
-        outputs = self.network(pixel_values=pixels, return_dict=True, output_hidden_states=True, **self.calling)
-        inner = outputs.hidden_states[round(_INNER_DEPTH * (len(outputs.hidden_states) - 1))]
+        last, inner = self._hidden_states(pixels, precision)
         inner = inner.movedim(1, -1) if inner.ndim == 4 else inner
         inner = F.layer_norm(inner, inner.shape[-1:])  # a few of its tokens can be a hundred times the others
         inner = inner.movedim(-1, 1) if inner.ndim == 4 else inner
-        return [self._token_and_grid(hidden, *images.shape[2:]) for hidden in (outputs.last_hidden_state, inner)]
+        return [self._token_and_grid(hidden, *images.shape[2:]) for hidden in (last, inner)]
 
     def _token_and_grid(self, hidden: Tensor, height: int, width: int) -> tuple[Tensor, Tensor]:
         if hidden.ndim == 4:
@@ -153,6 +209,8 @@ class Backbone(nn.Module):
     def _from_published_names(self, weights: dict[str, Tensor], prefix: str, *_: object) -> None:
         prefix = f"{prefix}network."
         published = _taken(weights, prefix)
+        if not published:
+            return
         with _quietly(), torch.random.fork_rng(devices=[]):
             loaded, faults = self.kind.from_pretrained(
                 None,

@@ -158,6 +158,18 @@ class Model(nn.Module, ABC):
     def fit_head(self, draw: Callable[[int], CachedExamples], task: Task) -> None:
         """Solve, before training, whatever can be solved from a frozen trunk's features. `draw` takes a count."""
 
+    @property
+    def trunk_precision(self) -> str:
+        """In what a frozen trunk computes, in training and in prediction alike. Only a backbone has a choice."""
+        return "float32"
+
+    def set_trunk_precision(self, precision: str) -> None:
+        """Choose `trunk_precision`, if there is a choice."""
+
+    def fastest_trunk_precision(self, images: Tensor) -> str:
+        """Return the `trunk_precision` that is fastest here, of those that are accurate on these few images."""
+        return "float32"
+
     def embedding_origin(self) -> Tensor | None:
         """Return the point [width] from which embeddings are directions, if they owe nothing to the labels."""
         return None

@@ -126,6 +126,16 @@ class LinearProbe(TrunkAndHead):
     def feature_shape(self) -> tuple[int, ...]:
         return 1 + math.prod(self.trunk.grid), self.trunk.width
 
+    @property
+    def trunk_precision(self) -> str:
+        return self.trunk.precision
+
+    def set_trunk_precision(self, precision: str) -> None:
+        self.trunk.precision = precision
+
+    def fastest_trunk_precision(self, images: Tensor) -> str:
+        return self.trunk.fastest_precision(self.prepare(images))
+
     def embedding_origin(self) -> Tensor:
         """Return the embedding of features that are all zero."""
         return self.centring.summary(self.centring.token.new_zeros(1, 2, self.trunk.width))[0]

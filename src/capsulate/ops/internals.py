@@ -1,6 +1,6 @@
 """Every use of a private name of PyTorch by the operators and layers. A new version of torch may change these."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -13,6 +13,25 @@ BatchNormBase: TypeAlias = torch.nn.modules.batchnorm._BatchNorm  # noqa: SLF001
 
 # The symbols of PyTorch's own OpenMP can be looked up through this file.
 TORCH_LIBRARY: str = torch._C.__file__  # noqa: SLF001
+
+
+def has_int8_instructions() -> bool:
+    """Return whether `int8_product` is quick here. Without AVX-512 VNNI it is a plain loop."""
+    return torch.backends.mkldnn.is_available() and torch.cpu._is_vnni_supported()  # noqa: SLF001
+
+
+def has_bfloat16_instructions() -> bool:
+    return torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
+
+
+def int8_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
+    """Return the exact product of two matrices of int8, as int32."""
+    return torch._int_mm(left, right)  # noqa: SLF001
+
+
+def versions(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
+    """Return what changes when any of the tensors is written to or moved."""
+    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]  # noqa: SLF001
 
 
 def is_transformed() -> bool:

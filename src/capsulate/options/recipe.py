@@ -10,7 +10,7 @@ from capsulate.options.declaration import Declaration, Section, declarations, op
 from capsulate.options.models import architecture_options
 from capsulate.validation import require
 
-Precision = Literal["float32", "bfloat16", "auto"]
+Precision = Literal["float32", "bfloat16", "int8", "auto"]
 
 MOST_EPOCHS = 1_000_000
 _STEPS = 0, 2**32
@@ -62,8 +62,8 @@ class Recipe(Augmentation, DataOptions):
 
     device: str = option("Machine", "auto, cpu, cuda, cuda:N or mps", "auto")
     backend: Literal["auto", "reference", "cpu", "triton"] = option("Machine", "auto, reference, cpu or triton", "auto")
-    precision: Precision = option(
-        "Machine", "float32, bfloat16 outside routing, or auto: bfloat16 where the processor has it", "float32"
+    precision: Precision | None = option(
+        "Machine", "float32, bfloat16, int8 or auto; default the fastest for a frozen backbone, and else float32"
     )
     compile: bool = option("Machine", "Use torch.compile, with CUDA graphs on a GPU", False)
     tensorboard: bool = option("Machine", "Also write each epoch's figures for TensorBoard", False)

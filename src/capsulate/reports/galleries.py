@@ -15,8 +15,6 @@ from capsulate.explanations.overlays import heated, tiled
 from capsulate.inference import Classifier
 from capsulate.reports.charts import picture
 
-_MISTAKES, _RIGHT_ANSWERS = 18, 6
-
 
 class Shown(NamedTuple):
     picture: str
@@ -39,19 +37,19 @@ def suspects(classifier: Classifier, splits: Sequence[Split], doubted: Predictio
     return shown
 
 
-def mistakes(classifier: Classifier, split: Split, predictions: Predictions) -> list[Shown]:
-    """Return the mistakes, the surest first."""
+def mistakes(classifier: Classifier, split: Split, predictions: Predictions, count: int) -> list[Shown]:
+    """Return at most `count` mistakes, the surest first."""
     wrong = np.flatnonzero(~predictions.correct)
     of_absent_classes = np.where(predictions.y_true | ~predictions.known_cells, 0, predictions.probabilities)
     sureness = of_absent_classes[wrong].max(1, initial=0)
-    return _explained(classifier, split, predictions, wrong[np.argsort(-sureness, kind="stable")[:_MISTAKES]])
+    return _explained(classifier, split, predictions, wrong[np.argsort(-sureness, kind="stable")[:count]])
 
 
-def right_answers(classifier: Classifier, split: Split, predictions: Predictions) -> list[Shown]:
-    """Return a few right answers from all over the split."""
+def right_answers(classifier: Classifier, split: Split, predictions: Predictions, count: int) -> list[Shown]:
+    """Return at most `count` right answers from all over the split."""
     right = np.flatnonzero(predictions.correct & predictions.scored)
-    step = max(1, len(right) // _RIGHT_ANSWERS)
-    return _explained(classifier, split, predictions, right[::step][:_RIGHT_ANSWERS])
+    step = max(1, len(right) // count)
+    return _explained(classifier, split, predictions, right[::step][:count])
 
 
 def _explained(

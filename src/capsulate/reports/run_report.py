@@ -30,6 +30,7 @@ from capsulate.training.suspects import SUSPECTS_FILE
 from capsulate.validation import require
 
 _SCORED, _WARPED, _INSPECTED, _RECONSTRUCTED = 10_000, 500, 100, 12
+_MISTAKES, _MISTAKES_ON_A_BACKBONE, _INSPECTED_ON_A_BACKBONE = 18, 12, 24
 _TEST, _VALIDATION, _TRAINING = "test split", "validation split", "training split"
 _CROSS_FITTED = "training split, cross-fitted"
 _MOST_CLASSES_IN_A_MATRIX = 120
@@ -153,7 +154,11 @@ def _figures(split: str, predictions: Predictions) -> dict[str, Any]:
 
 def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> dict[str, Any]:
     model = classifier.model
-    routing = inspect_routing(classifier, split, limit=_INSPECTED, keep=1) if routed_layers(model) else None
+    has_backbone = "backbone" in model.options.to_dict()  # through which every image has to pass again
+    inspected, explained = (
+        (_INSPECTED_ON_A_BACKBONE, _MISTAKES_ON_A_BACKBONE) if has_backbone else (_INSPECTED, _MISTAKES)
+    )
+    routing = inspect_routing(classifier, split, limit=inspected, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()
     drawings = None
     if has_decoder(model):
@@ -162,13 +167,13 @@ def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> 
         both = torch.stack([images, drawn.expand_as(images)])
         drawings = {"reconstructions": picture(tiled(both)), "dimensions": picture(tiled(swept))}
     return {
-        "mistakes": mistakes(classifier, split, predictions),
-        "right": right_answers(classifier, split, predictions),
+        "mistakes": mistakes(classifier, split, predictions, explained),
+        "right": right_answers(classifier, split, predictions, explained // 3),
         "heat_key": picture(heat_key(*_KEY_SIZE)),
         "routing": routing,
         "assignments": {layer.name: assignment_chart(layer.assignments) for layer in layers if layer.assignments},
         # Each of its 15 changes would be a pass through a backbone.
-        "viewpoint": None if "backbone" in model.options.to_dict() else _viewpoint(classifier, split),
+        "viewpoint": None if has_backbone else _viewpoint(classifier, split),
         "drawings": drawings,
     }
 

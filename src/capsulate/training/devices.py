@@ -9,7 +9,8 @@ import torch
 
 from capsulate.errors import CapsulateError
 from capsulate.ops import backend_for, exact_float32, use_backend
-from capsulate.options.recipe import Precision, Recipe
+from capsulate.ops.internals import has_bfloat16_instructions
+from capsulate.options.recipe import Recipe
 from capsulate.validation import require
 
 
@@ -52,14 +53,11 @@ def training_on(device: torch.device) -> Iterator[None]:
         yield
 
 
-def precision_on(device: torch.device, asked: Precision) -> Precision:
-    """Return the precision that `auto` means here. Where bfloat16 is only emulated, it is far the slower."""
-    if asked != "auto":
-        return asked
+def has_fast_bfloat16(device: torch.device) -> bool:
+    """Where bfloat16 is only emulated, it is far slower than float32."""
     if device.type == "cuda":
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
-    has_instructions = device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()  # noqa: SLF001
-    return "bfloat16" if has_instructions else "float32"
+        return bool(torch.cuda.is_bf16_supported(including_emulation=False))
+    return device.type == "cpu" and has_bfloat16_instructions()
 
 
 def autocast(recipe: Recipe, device: torch.device) -> torch.autocast:

@@ -19,7 +19,6 @@ from capsulate.inference.tensor_file import checksum
 from capsulate.lowered import lower
 from capsulate.models import ModelOutput
 from capsulate.models.base import CachedExamples
-from capsulate.training.devices import autocast
 from capsulate.training.distributed import Distributed
 from capsulate.training.feature_file import FeatureFile
 from capsulate.training.plan import Plan
@@ -126,7 +125,7 @@ class FeatureLoader:
             return model.forward_features(images if preprocessing.is_deep else images / 255)
 
         model.eval()
-        with torch.no_grad(), autocast(recipe, self.device):
+        with torch.no_grad():  # and without autocast, so that they are the features that prediction has
             return self.file.rows(batches(), encode)
 
 
@@ -145,7 +144,7 @@ def open_feature_file(plan: Plan, folder: Path) -> FeatureFile | None:
         "trunk": repr(trunk),
         "input": model.input_shape,
         "standardize": model.standardize.mode,
-        "precision": plan.recipe.precision,
+        "precision": model.trunk_precision,
     }
     # Half precision would round away the faint differences between deep images.
     dtype = np.dtype("<f4" if plan.dataset.preprocessing.is_deep else "<f2")

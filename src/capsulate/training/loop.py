@@ -34,7 +34,7 @@ from capsulate.training.trainer import Trainer
 
 SECONDS_BETWEEN_SAVES = 60
 _SLOW_TO_SAVE = 20_000_000  # parameters, as of a backbone, under which an epoch of the head is quicker than a save
-_STAND_INS_BESIDE_FOLDS = 100
+_STAND_INS_BESIDE_FOLDS = 50
 _STEPS_BETWEEN_CHECKS = 50  # on a GPU or among several processes, where a check makes everything wait
 
 
@@ -168,7 +168,7 @@ class Loop:
         epoch = Epoch(len(progress.history) + 1, progress.loss_sum / images, accuracy, rate, round(progress.seconds, 3))
         # Of equal epochs the later one has learnt at a lower rate, and is the safer choice.
         if accuracy is None or self.recipe.keep == "last" or accuracy >= max(progress.accuracies, default=0):
-            self.state.best = {name: tensor.clone() for name, tensor in self.trainer.model.state_dict().items()}
+            self.state.best = self.trainer.copy_weights()
             progress.chosen_epoch = epoch.epoch
             progress.calibration = calibration
             self.chosen_output = output
@@ -223,7 +223,7 @@ class Loop:
         """Score the chosen epoch, if any epoch has finished."""
         if not self.state.best:
             return None
-        self.trainer.model.load_state_dict(self.state.best)
+        self.trainer.load_weights(self.state.best)
         if self.recipe.finetune:  # the cached features may be those of another epoch's trunk
             self.trainer.use_images()
             self.chosen_output = None

@@ -3,6 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import cast
 
 import numpy as np
 import torch
@@ -16,18 +17,19 @@ from capsulate.data.signatures import seen
 from capsulate.inference import Classifier
 from capsulate.models import Model, build_model
 from capsulate.models.base import too_small
-from capsulate.options.recipe import Recipe
+from capsulate.options.recipe import Precision, Recipe
 from capsulate.settings.files import require_storable
 from capsulate.settings.resolving import options_of, with_priors, with_schedule
 from capsulate.tasks import Task, task_of
 from capsulate.training.budget import require_room_for_step, require_room_for_weights
 from capsulate.training.callbacks import require_tensorboard
-from capsulate.training.devices import backend_of, choose_device, precision_on
+from capsulate.training.devices import backend_of, choose_device, has_fast_bfloat16
 from capsulate.training.distributed import process_count
 from capsulate.training.transfer import transfer
 from capsulate.validation import require
 
 _IMAGES_FOR_STATISTICS, _VALUES_FOR_STATISTICS = 2_000, 2**25
+_IMAGES_FOR_PRECISION = 2
 _PIXELS_WORTH_A_CHECK = 256**2
 
 
@@ -115,17 +117,31 @@ def make_plan(
     recipe = with_priors(recipe, log_priors, is_own_data=dataset.manifest.usual is None)
     if recipe.priors == "data" or recipe.balance:  # under which it learns none
         log_priors = ()
-    # bfloat16 has eight bits, and would round deep images to little more than bytes.
-    precision = "float32" if preprocessing.is_deep and recipe.precision == "auto" else recipe.precision
+    precision = _choose_precision(recipe, model, dataset)
+    model.set_trunk_precision("float32" if recipe.finetune else precision)
     resolved = replace(
         with_schedule(recipe, len(train)),
         architecture=model.options.to_dict(),
         data=dataset.source,
-        precision=precision_on(choose_device(recipe), precision),
+        precision=precision,
         **(task.settings | preprocessing.as_options()),
     )
     require_storable(resolved)
     return Plan(resolved, dataset, model, task, rests_trunk, log_priors, folds, weights_of_folds)
+
+
+def _choose_precision(recipe: Recipe, model: Model, dataset: Dataset) -> Precision:
+    """Resolve the precision. int8 is only for a frozen backbone on a CPU, and means float32 anywhere else."""
+    asked, device = recipe.precision, choose_device(recipe)
+    if asked in ("float32", "bfloat16"):
+        return asked
+    if dataset.preprocessing.is_deep:  # Eight bits would round deep images to little more than bytes.
+        return "float32"
+    if recipe.backbone and not recipe.finetune and device.type == "cpu":
+        trial = dataset.preprocessing.to_input(dataset.train.at_most(_IMAGES_FOR_PRECISION).images)
+        fastest = cast(Precision, model.fastest_trunk_precision(trial))
+        return "float32" if asked == "int8" != fastest else fastest
+    return "bfloat16" if asked == "auto" and has_fast_bfloat16(device) else "float32"
 
 
 def _draw_folds(recipe: Recipe, dataset: Dataset, can_start_afresh: bool) -> tuple[Tensor, bool]:

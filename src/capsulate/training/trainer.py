@@ -187,6 +187,24 @@ class Trainer:
             for moment, tensor in by_parameter.get(parameter, {}).items()
         }
 
+    def copy_weights(self) -> dict[str, Tensor]:
+        """Return the model's present weights, which later steps leave alone. A frozen backbone's need no copy."""
+        weights = self.model.state_dict()
+        return {name: tensor if self._never_changes(name) else tensor.clone() for name, tensor in weights.items()}
+
+    def load_weights(self, weights: dict[str, Tensor]) -> None:
+        """Load the model's weights, without the half second for a frozen backbone whose own tensors they hold."""
+        present = self.model.state_dict()
+        fixed = {name for name in present if self._never_changes(name)}
+        if weights.keys() == present.keys() and all(weights[name].is_set_to(present[name]) for name in fixed):
+            self.model.load_state_dict({name: weights[name] for name in weights.keys() - fixed}, strict=not fixed)
+        else:
+            self.model.load_state_dict(weights)
+
+    def _never_changes(self, name: str) -> bool:
+        recipe = self.plan.recipe
+        return bool(recipe.backbone) and not recipe.finetune and name.startswith("trunk.")
+
     def store(self, state: State) -> None:
         state.weights = self.model.state_dict()
         state.optimizer = self._moments()
@@ -200,7 +218,7 @@ class Trainer:
     def restore(self, state: State) -> None:
         self.average_fresh_norms(state.progress.pretrained_norms)
         try:
-            self.model.load_state_dict(state.weights)
+            self.load_weights(state.weights)
             self._restore_moments(state.optimizer)
         except (KeyError, RuntimeError) as error:
             raise CapsulateError(

@@ -88,6 +88,22 @@ def _viewer(of_vectors):
 numbers, vectors = _viewer(of_vectors=False), _viewer(of_vectors=True)
 
 
+@intrinsic
+def store_bytes(_, array, start, pack):
+    """Round a pack of values from -127 to 127, and store it in a contiguous array of int8 from the index `start` on."""
+
+    def emit(context, builder, _, values):
+        data = context.make_helper(builder, array, values[0]).data
+        as_integers, as_bytes = (ir.VectorType(ir.IntType(bits), LANES) for bits in (32, 8))
+        for index, vector in enumerate(unpack(context, builder, pack, values[2])):
+            # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the low bits.
+            rounded = builder.bitcast(builder.fadd(vector, constant(1.5 * 2**23)), as_integers)
+            place = builder.gep(data, [builder.add(values[1], values[1].type(index * LANES))])
+            builder.store(builder.trunc(rounded, as_bytes), builder.bitcast(place, ir.PointerType(as_bytes)), align=1)
+
+    return types.none(array, types.intp, pack), emit
+
+
 @inline
 def scratch(owner, length, inner_shape=()):
     """Return a grid of zero vectors, which lasts until the list `owner` is released."""

@@ -125,6 +125,33 @@ def fold(_, x):
     return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _add(builder, x, y), xs)])
 
 
+@intrinsic
+def fold_maximum(_, x):
+    """Return the largest of a pack's vectors in each lane."""
+    return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _larger(builder, x, y), xs)])
+
+
+@intrinsic
+def from_integers(_, x):
+    """Return the values of a pack that was loaded from 32-bit integers."""
+    return x(x), _emitter(lambda builder, xs: [builder.sitofp(builder.bitcast(x, _INTEGERS), VECTOR) for x in xs])
+
+
+@intrinsic
+def hadamard(_, x):
+    """Return the product of the 8×8 Hadamard matrix, of ones and minus ones, with a pack of eight."""
+
+    def butterflies(builder, vectors):
+        for step in 1, 2, 4:
+            vectors = [
+                builder.fsub(vectors[index - step], x) if index & step else builder.fadd(x, vectors[index + step])
+                for index, x in enumerate(vectors)
+            ]
+        return vectors
+
+    return Pack(LANES)(Pack(LANES)), _emitter(butterflies)
+
+
 def _across_lanes(combine):
     def butterfly(builder, x):
         for step in 4, 2, 1:
