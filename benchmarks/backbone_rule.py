@@ -56,7 +56,7 @@ def accuracy(manifest: Manifest, trained: list[int], scored: list[int], backbone
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("data", nargs="+")
-    parser.add_argument("--images", nargs="+", type=int, default=[20, 170], help="the most of a class")
+    parser.add_argument("--images", nargs="+", type=int, default=[20], help="the most of a class")
     arguments = parser.parse_args()
     print("| Data | Side | Training images | From scratch | On the backbone |\n|---|---|---|---|---|")
     for data in arguments.data:

@@ -10,7 +10,7 @@ The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e
 
 from collections import namedtuple
 
-from capsulate.ops.em_routing.cpu_tile import TILE, offset_of
+from capsulate.ops.em_routing.cpu_tile import ENTRIES, HALF, PARTS, ROWS, TILE, offset_of
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, span, vectors
@@ -37,13 +37,14 @@ def find_slopes(slopes, moments, blocks, scale):
 
 @inline
 def pull(tile, mean, slopes):
-    children = span(0, TILE)
     for block in range(tile.blocks):
-        rise = zeros(TILE) + slopes.constant[block]
-        for entry in range(16):
-            offset = offset_of(tile.votes[block, children, entry], mean, block, entry)
-            rise += offset * (slopes.linear[block, entry] + 0.5 * slopes.curvature[block, entry] * offset)
-        tile.pulls[block, children] = rise
+        for child in range(TILE):
+            rise = zeros(4)
+            for row in range(4):
+                entries = span(4 * row, 4)
+                offset = offset_of(tile.votes[block, child, entries], mean, block, entries)
+                rise += offset * (slopes.linear[block, entries] + 0.5 * slopes.curvature[block, entries] * offset)
+            tile.pulls[block, child] = slopes.constant[block] + fold(rise)
 
 
 @inline
@@ -63,8 +64,8 @@ def differentiate_scores(tile, parents, sums):
         tile.pulls[block, children] = tile.assignments[block, children] * surplus
         tile.total[children] = tile.pulls[block, children] * tile.activations[children]
         sums.mass[block] += fold(tile.total[children])
-        for row in range(4):
-            entries = span(4 * row, 4)
+        for part in range(2 * PARTS):
+            entries = span(HALF * part, HALF)
             first, second = sums.mean[block, entries], sums.scatter[block, entries]
             for child in range(TILE):
                 offset = offset_of(tile.votes[block, child, entries], parents.mean, block, entries)
@@ -86,22 +87,24 @@ def differentiate_parents(sums, parents, blocks):
 @inline
 def differentiate_even_votes(tile, even):
     """Set `gradients` and `pulls` for offsets under even assignments, whose size is part of the slopes `even`."""
-    for part in range(tile.blocks * 2):
-        block, children, rise = part // 2, span(part % 2 * 4, 4), zeros(4)
-        for entry in range(16):
-            offset, linear = tile.votes[block, children, entry], even.linear[block, entry]
-            slope = linear + even.curvature[block, entry] * offset
-            rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
-            tile.gradients[block, children, entry] = slope
-        tile.pulls[block, children] = even.constant[block] + 0.5 * rise
+    for block in range(tile.blocks):
+        for child in range(TILE):
+            rise = zeros(4)
+            for row in range(4):
+                entries = span(4 * row, 4)
+                offset, linear = tile.votes[block, child, entries], even.linear[block, entries]
+                slope = linear + even.curvature[block, entries] * offset
+                rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
+                tile.gradients[block, child, entries] = slope
+            tile.pulls[block, child] = even.constant[block] + 0.5 * fold(rise)
 
 
 @inline
 def differentiate_routed_votes(tile, mean, slopes, parents):
     """Add an iteration's part to `gradients`, after `differentiate_scores`."""
     for block in range(tile.blocks):
-        for pair in range(8):
-            entries = span(2 * pair, 2)
+        for part in range(4 * PARTS):
+            entries = span(ROWS * part, ROWS)
             linear, curvature, centre = (
                 slopes.linear[block, entries],
                 slopes.curvature[block, entries],
@@ -119,8 +122,8 @@ def differentiate_routed_votes(tile, mean, slopes, parents):
 def differentiate_even_and_routed_votes(tile, even, mean, slopes, precisions):
     """Do the two above at once, for offsets from the mean of the even iteration, which is the parents' too."""
     for block in range(tile.blocks):
-        for pair in range(8):
-            entries = span(2 * pair, 2)
+        for part in range(4 * PARTS):
+            entries = span(ROWS * part, ROWS)
             linear, curvature, centre = (
                 slopes.linear[block, entries],
                 slopes.curvature[block, entries],
@@ -146,25 +149,26 @@ def differentiate_weight(tile, gradient, first):
     poses = numbers(tile.poses, (4, 4))
     for block in range(tile.blocks):
         for child in range(TILE):
-            for half in range(2):
-                total = gradient[block, first + child, span(8 * half, 8)]
+            for part in range(PARTS):
+                entries = span(ENTRIES * part, ENTRIES)
+                total = gradient[block, first + child, entries]
                 for row in range(4):
-                    halves = poses[child, row, span(2 * half, 2)]
-                    total += outer(halves, tile.gradients[block, child, span(4 * row, 4)])
-                gradient[block, first + child, span(8 * half, 8)] = total
+                    factors = poses[child, row, span(ROWS * part, ROWS)]
+                    total += outer(factors, tile.gradients[block, child, span(4 * row, 4)])
+                gradient[block, first + child, entries] = total
 
 
 @inline
 def differentiate_poses(tile, weight, first):
     """Replace the first block's gradients by Σ vote gradient @ weightᵀ. To sum the lanes here too would stall."""
     for child in range(TILE):
-        for half in range(2):
-            total = zeros(8)
+        for part in range(PARTS):
+            total = zeros(ENTRIES)
             for block in range(tile.blocks):
                 votes, matrix = vectors(tile.gradients[block, child], (4,)), vectors(weight[block, first + child], (4,))
                 for column in range(4):
-                    total += outer(votes[span(2 * half, 2), column], matrix[span(0, 4), column])
-            tile.gradients[0, child, span(8 * half, 8)] = total
+                    total += outer(votes[span(ROWS * part, ROWS), column], matrix[span(0, 4), column])
+            tile.gradients[0, child, span(ENTRIES * part, ENTRIES)] = total
 
 
 @inline

@@ -9,9 +9,11 @@ from collections import namedtuple
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, scratch, span, vectors
-from capsulate.ops.simd.packs import exp, fold, lane_max, lane_sum, maximum, outer, zeros
+from capsulate.ops.simd.packs import SUMS_IN_REGISTERS, exp, fold, lane_max, lane_sum, maximum, outer, zeros
 
 TILE = 8
+ENTRIES = SUMS_IN_REGISTERS  # of a vote, which a loop takes at once
+HALF, ROWS, PARTS = ENTRIES // 2, ENTRIES // 4, 16 // ENTRIES
 LOWEST = -3e38
 TINY = 1e-30
 
@@ -96,13 +98,13 @@ def vote(tile, weight, block, origin):
     """Cast the votes V = pose @ weight − origin, for weight [TILE, 16]."""
     poses = numbers(tile.poses, (4, 4))
     for child in range(TILE):
-        for half in range(2):
-            rows = span(2 * half, 2)
+        for part in range(PARTS):
+            rows, entries = span(ROWS * part, ROWS), span(ENTRIES * part, ENTRIES)
             votes = outer(poses[child, rows, 0], weight[child, span(0, 4)])
             for inner in range(1, 4):
                 votes += outer(poses[child, rows, inner], weight[child, span(4 * inner, 4)])
             # Last, so that both passes round a vote alike: a collapsed parent magnifies any difference.
-            tile.votes[block, child, span(8 * half, 8)] = offset_of(votes, origin, block, span(8 * half, 8))
+            tile.votes[block, child, entries] = offset_of(votes, origin, block, entries)
 
 
 @inline
@@ -111,11 +113,13 @@ def score(tile, parents):
     top, total = zeros(TILE) + LOWEST, zeros(TILE)
     children = span(0, TILE)
     for block in range(tile.blocks):
-        distance = zeros(TILE)
-        for entry in range(16):
-            offset = offset_of(tile.votes[block, children, entry], parents.mean, block, entry)
-            distance += parents.precision[block, entry] * offset * offset
-        tile.assignments[block, children] = parents.bias[block] - 0.5 * distance
+        for child in range(TILE):
+            distance = zeros(4)
+            for row in range(4):
+                entries = span(4 * row, 4)
+                offset = offset_of(tile.votes[block, child, entries], parents.mean, block, entries)
+                distance += parents.precision[block, entries] * offset * offset
+            tile.assignments[block, child] = parents.bias[block] - 0.5 * fold(distance)
     for block in range(tile.blocks):
         top = maximum(top, tile.assignments[block, children])
     tile.top[children] = lane_max(top)
@@ -140,8 +144,8 @@ def accumulate(tile, sums, block):
     weights[span(0, TILE)] = tile.assignments[block, span(0, TILE)] * tile.activations[span(0, TILE)]
     mass = before + fold(weights[span(0, TILE)])
     sums.mass[block], share = mass, 1.0 / maximum(mass, TINY)
-    for half in range(2):
-        entries = span(8 * half, 8)
+    for part in range(PARTS):
+        entries = span(ENTRIES * part, ENTRIES)
         mean = before * sums.mean[block, entries]
         for child in range(TILE):
             mean += weights[child] * votes[child, entries]
@@ -149,8 +153,8 @@ def accumulate(tile, sums, block):
         moved = mean - sums.mean[block, entries]
         sums.mean[block, entries] = mean
         sums.scatter[block, entries] += before * moved * moved
-    for row in range(4):
-        entries = span(4 * row, 4)
+    for part in range(2 * PARTS):
+        entries = span(HALF * part, HALF)
         centre, scatter = sums.mean[block, entries], sums.scatter[block, entries]
         for child in range(TILE):
             offset = centre - votes[child, entries]

@@ -22,14 +22,8 @@ _GELU_LINEAR, _GELU_CUBIC = 1.5957691, 0.0713548  # GELU(x) is about x sigmoid(a
 
 
 @inline
-def mix(block):
-    """Return the product with the Hadamard matrix, which is 8 times too large."""
-    return hadamard(transpose(hadamard(block)))
-
-
-@inline
 def round_row(row, blocks, codes, scales, index):
-    """Write the codes and the scale of a mixed row. `row` has a spare vector after its blocks."""
+    """Write the codes and the scale of a mixed row, which is 8 times too large. `row` has a spare vector after its blocks."""
     largest = zeros(8)
     for block in range(blocks):
         mixed = row[span(8 * block, 8)]
@@ -70,7 +64,7 @@ def quantize(share, start, stop, blocks, normalizes, epsilon, floats, gains, cod
             columns = span(8 * block, 8)
             centred = inputs[index, columns] - mean
             variance += fold(centred * centred)
-            row[columns] = mix(centred * vectors(gains, ())[columns])
+            row[columns] = hadamard(centred * vectors(gains, ())[columns])
         round_row(row, blocks, codes, scales, index)
         if normalizes:  # which changes only the scale
             row[0] = lane_sum(variance) / (_BLOCK * blocks)
@@ -86,7 +80,7 @@ def quantize_after_gelu(share, start, stop, blocks, sums, row_scales, column_sca
         for block in range(blocks):
             columns = span(8 * block, 8)
             activated = gelu(output(sums, row_scales, column_scales, bias, blocks, index, block))
-            row[columns] = mix(activated * vectors(gains, ())[columns])
+            row[columns] = hadamard(activated * vectors(gains, ())[columns])
         round_row(row, blocks, codes, scales, index)
     release(owner)
 

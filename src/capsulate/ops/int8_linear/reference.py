@@ -47,7 +47,7 @@ def add_to(total: Tensor, sums: Sums) -> None:
 
 
 def _hadamard() -> Tensor:
-    """Return the orthogonal matrix [64, 64], with its columns in the order in which the kernel leaves them."""
+    """Return the orthogonal matrix [64, 64]."""
     pair = torch.tensor([[1.0, 1.0], [1.0, -1.0]])
     eight = pair.kron(pair).kron(pair)
-    return eight.kron(eight).view(MIXED, 8, 8).mT.flatten(1) / 8
+    return eight.kron(eight) / 8

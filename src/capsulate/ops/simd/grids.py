@@ -15,7 +15,9 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from capsulate.ops.simd.compiler import inline
-from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, splat, unpack
+from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, integers_like, paired, registers_of, separated, splat
+
+_FLOATS_IN_A_LINE = 16  # of the cache, which a pair of vectors should not straddle
 
 
 class Grid(types.Type):
@@ -94,14 +96,32 @@ def store_bytes(_, array, start, pack):
 
     def emit(context, builder, _, values):
         data = context.make_helper(builder, array, values[0]).data
-        as_integers, as_bytes = (ir.VectorType(ir.IntType(bits), LANES) for bits in (32, 8))
-        for index, vector in enumerate(unpack(context, builder, pack, values[2])):
+        for index, register in enumerate(registers_of(context, builder, pack, values[2])):
+            as_bytes = integers_like(register, 8)
             # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the low bits.
-            rounded = builder.bitcast(builder.fadd(vector, constant(1.5 * 2**23)), as_integers)
-            place = builder.gep(data, [builder.add(values[1], values[1].type(index * LANES))])
+            rounded = builder.bitcast(builder.fadd(register, constant(1.5 * 2**23, register.type)), integers_like(register))
+            place = builder.gep(data, [builder.add(values[1], values[1].type(index * as_bytes.count))])
             builder.store(builder.trunc(rounded, as_bytes), builder.bitcast(place, ir.PointerType(as_bytes)), align=1)
 
     return types.none(array, types.intp, pack), emit
+
+
+@intrinsic
+def prefetch(_, grid, start, count):
+    """Ask for `count` vectors from number `start` on in the first-level cache. They need not be within the grid."""
+    if not isinstance(count, types.IntegerLiteral):
+        return None
+
+    def emit(context, builder, _, values):
+        data = context.make_helper(builder, grid, values[0]).data
+        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
+        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
+        first = builder.gep(data, [builder.mul(values[1], values[1].type(LANES))])
+        for offset in range(0, count.literal_value * LANES, _FLOATS_IN_A_LINE):
+            line = builder.bitcast(builder.gep(first, [values[1].type(offset)]), cgutils.voidptr_t)
+            builder.call(function, [line, *map(cgutils.int32_t, (0, 3, 1))])  # to read, to keep, and of data
+
+    return types.none(grid, types.intp, count), emit
 
 
 @inline
@@ -110,8 +130,9 @@ def scratch(owner, length, inner_shape=()):
     size = length * LANES
     for axis in (1, *inner_shape):
         size *= axis
-    owner.append(np.zeros(size, np.float32))
-    return vectors(owner[-1], inner_shape)
+    owner.append(np.zeros(size + _FLOATS_IN_A_LINE, np.float32))
+    start = -(np.int64(owner[-1].ctypes.data) // 4) % _FLOATS_IN_A_LINE
+    return vectors(owner[-1][start:], inner_shape)
 
 
 @inline
@@ -125,14 +146,14 @@ def _indices(index):
 
 
 def _element(grid, index):
-    """Return the type of grid[index]."""
+    """Return the type of grid[index]. A view always keeps the last axis, whose elements are adjacent."""
     if not isinstance(grid, Grid):
         return None
     indices = _indices(index)
     kept = grid.ndim - sum(not isinstance(axis, types.SliceType) for axis in indices)
     spans = [axis for axis in indices if isinstance(axis, Span)]
     if kept:
-        return None if spans or kept < 0 else Grid(kept, grid.of_vectors)
+        return None if spans or kept < 0 or len(indices) == grid.ndim else Grid(kept, grid.of_vectors)
     if spans:
         return Pack(spans[0].count) if len(spans) == 1 else None
     return Pack(1) if grid.of_vectors else types.float32
@@ -163,6 +184,16 @@ def _locate(context, builder, signature, values):
     return [(builder.gep(pointer, [offset]), inside) for offset, inside in steps], kept + strides[len(kinds) :]
 
 
+def _is_adjacent(grid, index):
+    """Return whether the index is a span of vectors that follow each other in memory."""
+    last = _indices(index)[-1]
+    return grid.of_vectors and isinstance(last, Span) and not last.bounded
+
+
+def _register_pointers(builder, places, pack):
+    return [builder.bitcast(pointer, ir.PointerType(pack.register)) for pointer, _ in places[:: pack.in_a_register]]
+
+
 type_callable(operator.getitem)(lambda _: _element)
 type_callable(operator.setitem)(lambda _: lambda grid, index, value: types.none if _element(grid, index) else None)
 
@@ -175,15 +206,18 @@ def _load(context, builder, signature, values):
         return _struct(context, builder, kind, first, cgutils.pack_array(builder, kept))
     if not isinstance(kind, Pack):
         return builder.load(first)
+    if _is_adjacent(*signature.args):
+        pointers = _register_pointers(builder, places, kind)
+        return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
 
     def vector(pointer, inside):
         if inside is not None:
-            return builder.select(inside, vector(builder.select(inside, pointer, first), None), constant(0))
+            return builder.select(inside, vector(builder.select(inside, pointer, first), None), constant(0.0))
         if signature.args[0].of_vectors:
             return builder.load(builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)
         return splat(builder, builder.load(pointer))
 
-    return cgutils.pack_array(builder, [vector(*place) for place in places])
+    return cgutils.pack_array(builder, paired(builder, [vector(*place) for place in places]))
 
 
 @lower_builtin(operator.setitem, Grid, types.Any, types.Any)
@@ -193,7 +227,12 @@ def _store(context, builder, signature, values):
         [(pointer, _)] = places
         builder.store(context.cast(builder, values[2], signature.args[2], types.float32), pointer)
         return
-    stored = unpack(context, builder, signature.args[2], values[2], len(places))
-    for (pointer, inside), vector in zip(places, stored, strict=True):
+    pack = Pack(len(places))
+    registers = registers_of(context, builder, signature.args[2], values[2], pack)
+    if _is_adjacent(*signature.args[:2]):
+        for pointer, register in zip(_register_pointers(builder, places, pack), registers, strict=True):
+            builder.store(register, pointer, align=4)
+        return
+    for (pointer, inside), vector in zip(places, separated(builder, registers), strict=True):
         with nullcontext() if inside is None else builder.if_then(inside):
             builder.store(vector, builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)

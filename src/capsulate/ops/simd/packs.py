@@ -1,18 +1,23 @@
-"""A pack is a few vectors held in registers. Numbers and packs of one broadcast against longer packs."""
+"""A pack is a few vectors held in registers. Numbers and packs of one broadcast against longer packs.
+
+A pack of an even count holds its vectors in pairs. LLVM gives a pair one register of AVX-512, or else two narrower ones.
+"""
 
 import math
 import operator
-from functools import reduce
+from functools import partial, reduce
 
 from llvmlite import ir
 from numba import types
-from numba.core import cgutils
+from numba.core import cgutils, config
+from numba.core.codegen import get_host_cpu_features
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from capsulate.ops.simd import LANES
 
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
-_INTEGERS = ir.VectorType(ir.IntType(32), LANES)
+# How many vectors a loop may keep as running sums: half of what the processor's registers hold.
+SUMS_IN_REGISTERS = 16 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else 8
 _FUSABLE = ("contract",)
 _ROOT_OF_A_HALF = 0x3F3504F3  # its bits
 
@@ -20,21 +25,30 @@ _ROOT_OF_A_HALF = 0x3F3504F3  # its bits
 class Pack(types.Type):
     def __init__(self, count):
         self.count = count
+        self.in_a_register = 1 if count % 2 else 2
+        self.register = ir.VectorType(ir.FloatType(), self.in_a_register * LANES)
+        self.register_count = count // self.in_a_register
         super().__init__(name=f"Pack({count})")
 
 
 @register_model(Pack)
 class _PackModel(models.PrimitiveModel):
     def __init__(self, manager, pack):
-        super().__init__(manager, pack, ir.ArrayType(VECTOR, pack.count))
+        super().__init__(manager, pack, ir.ArrayType(pack.register, pack.register_count))
 
 
-def constant(value):
-    return ir.Constant(VECTOR, [float(value)] * LANES)
+def constant(value, kind=VECTOR):
+    return ir.Constant(kind, [value] * kind.count)
+
+
+def integers_like(x, bits=32):
+    """Return the type of as many integers as the register `x` has lanes."""
+    return ir.VectorType(ir.IntType(bits), x.type.count)
 
 
 def _shuffle(builder, x, y, order):
-    return builder.shuffle_vector(x, y, ir.Constant(_INTEGERS, list(order)))
+    order = list(order)
+    return builder.shuffle_vector(x, y, ir.Constant(ir.VectorType(ir.IntType(32), len(order)), order))
 
 
 def splat(builder, number):
@@ -42,23 +56,53 @@ def splat(builder, number):
     return _shuffle(builder, first, first, [0] * LANES)
 
 
-def unpack(context, builder, kind, value, count=1):
-    """Return a pack or a number as a list of at least `count` vectors."""
+def paired(builder, vectors):
+    """Return the registers of a pack of these vectors."""
+    if len(vectors) % 2:
+        return vectors
+    return [_shuffle(builder, x, y, range(2 * LANES)) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+
+
+def separated(builder, registers):
+    """Return the vectors that these registers hold."""
+    if registers[0].type == VECTOR:
+        return registers
+    return [_shuffle(builder, x, x, range(first, first + LANES)) for x in registers for first in (0, LANES)]
+
+
+def _repeated(builder, vector, pack):
+    """Return the registers of a pack whose vectors are all this one."""
+    register = _shuffle(builder, vector, vector, [*range(LANES)] * pack.in_a_register)
+    return [register] * pack.register_count
+
+
+def registers_of(context, builder, kind, value, pack=None):
+    """Return a pack or a number as a list of registers. A number or a pack of one is repeated to fill `pack`."""
     if isinstance(kind, Pack):
-        vectors = cgutils.unpack_tuple(builder, value, kind.count)
+        registers = cgutils.unpack_tuple(builder, value, kind.register_count)
     else:
-        vectors = [splat(builder, context.cast(builder, value, kind, types.float32))]
-    return vectors * count if len(vectors) == 1 else vectors
+        registers = [splat(builder, context.cast(builder, value, kind, types.float32))]
+    is_single = not isinstance(kind, Pack) or kind.count == 1
+    return _repeated(builder, registers[0], pack) if pack and is_single else registers
 
 
-def _emitter(function, count=1):
-    """Lift `function(builder, *lists of vectors) -> list of vectors` to a Numba code generator."""
+def _on_registers(function):
+    """Lift `function(builder, *lists of registers) -> list of registers` to a Numba code generator."""
 
     def emit(context, builder, signature, values):
-        lists = [unpack(context, builder, *pair, count) for pair in zip(signature.args, values, strict=True)]
+        lists = [registers_of(context, builder, *pair) for pair in zip(signature.args, values, strict=True)]
         return cgutils.pack_array(builder, function(builder, *lists))
 
     return emit
+
+
+def _on_each_register(function):
+    return _on_registers(lambda builder, xs: [function(builder, x) for x in xs])
+
+
+def _on_vectors(function):
+    """Lift `function(builder, list of vectors) -> list of vectors` in the same way."""
+    return _on_registers(lambda builder, xs: paired(builder, function(builder, separated(builder, xs))))
 
 
 def _elementwise(function, *names):
@@ -69,11 +113,10 @@ def _elementwise(function, *names):
         if counts and len(counts - {1}) <= 1 and all(isinstance(kind, (Pack, types.Number)) for kind in (x, y)):
             return Pack(max(counts))
 
-    def pairwise(builder, xs, ys):
-        return [function(builder, x, y) for x, y in zip(xs, ys, strict=True)]
-
     def emit(context, builder, signature, values):
-        return _emitter(pairwise, signature.return_type.count)(context, builder, signature, values)
+        operands = zip(signature.args, values, strict=True)
+        xs, ys = (registers_of(context, builder, kind, value, signature.return_type) for kind, value in operands)
+        return cgutils.pack_array(builder, [function(builder, x, y) for x, y in zip(xs, ys, strict=True)])
 
     for name in names:
         type_callable(name)(lambda _: result)
@@ -107,62 +150,76 @@ _elementwise(_larger, maximum)
 
 @intrinsic(prefer_literal=True)
 def zeros(_, count):
-    return Pack(count.literal_value)(count), lambda context, builder, signature, _: cgutils.pack_array(
-        builder, [constant(0)] * count.literal_value
-    )
+    pack = Pack(count.literal_value)
+
+    def emit(context, builder, signature, values):
+        return cgutils.pack_array(builder, [constant(0.0, pack.register)] * pack.register_count)
+
+    return pack(count), emit
 
 
 @intrinsic
 def outer(_, x, y):
-    """Return every vector of x times every vector of y, with y running fastest."""
-    products = _emitter(lambda builder, xs, ys: [_multiply(builder, x, y) for x in xs for y in ys])
-    return Pack(x.count * y.count)(x, y), products
+    """Return every vector of x times every vector of y, with y running fastest. y has an even count."""
+
+    def products(builder, xs, ys):
+        rows = [zip(_repeated(builder, vector, y), ys, strict=True) for vector in separated(builder, xs)]
+        return [_multiply(builder, *factors) for row in rows for factors in row]
+
+    return (Pack(x.count * y.count)(x, y), _on_registers(products)) if y.count % 2 == 0 else None
 
 
-@intrinsic
-def fold(_, x):
-    """Return the sum of a pack's vectors."""
-    return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _add(builder, x, y), xs)])
+def _across_vectors(combine):
+    def combined(builder, registers):
+        register = reduce(partial(combine, builder), registers)
+        return [reduce(partial(combine, builder), separated(builder, [register]))]
+
+    return intrinsic(lambda _, x: (Pack(1)(x), _on_registers(combined)))
 
 
-@intrinsic
-def fold_maximum(_, x):
-    """Return the largest of a pack's vectors in each lane."""
-    return Pack(1)(x), _emitter(lambda builder, xs: [reduce(lambda x, y: _larger(builder, x, y), xs)])
-
-
-@intrinsic
-def from_integers(_, x):
-    """Return the values of a pack that was loaded from 32-bit integers."""
-    return x(x), _emitter(lambda builder, xs: [builder.sitofp(builder.bitcast(x, _INTEGERS), VECTOR) for x in xs])
-
-
-@intrinsic
-def hadamard(_, x):
-    """Return the product of the 8×8 Hadamard matrix, of ones and minus ones, with a pack of eight."""
-
-    def butterflies(builder, vectors):
-        for step in 1, 2, 4:
-            vectors = [
-                builder.fsub(vectors[index - step], x) if index & step else builder.fadd(x, vectors[index + step])
-                for index, x in enumerate(vectors)
-            ]
-        return vectors
-
-    return Pack(LANES)(Pack(LANES)), _emitter(butterflies)
+fold = _across_vectors(_add)  # the sum of a pack's vectors
+fold_maximum = _across_vectors(_larger)
 
 
 def _across_lanes(combine):
     def butterfly(builder, x):
         for step in 4, 2, 1:
-            x = combine(builder, x, _shuffle(builder, x, x, (lane ^ step for lane in range(LANES))))
+            x = combine(builder, x, _shuffle(builder, x, x, (lane ^ step for lane in range(x.type.count))))
         return x
 
-    return intrinsic(lambda _, x: (x(x), _emitter(lambda builder, xs: [butterfly(builder, x) for x in xs])))
+    return intrinsic(lambda _, x: (x(x), _on_each_register(butterfly)))
 
 
 lane_sum = _across_lanes(_add)  # each vector's sum, in all of its lanes
 lane_max = _across_lanes(_larger)
+
+
+@intrinsic
+def from_integers(_, x):
+    """Return the values of a pack that was loaded from 32-bit integers."""
+    return x(x), _on_each_register(lambda builder, x: builder.sitofp(builder.bitcast(x, integers_like(x)), x.type))
+
+
+@intrinsic
+def hadamard(_, x):
+    """Multiply a pack of eight, as a row of 64 numbers, by the Hadamard matrix of ones and minus ones."""
+
+    def butterflies(builder, registers):
+        lanes = range(2 * LANES)
+        for step in 1, 2, 4, 8:
+            signs = ir.Constant(registers[0].type, [-1.0 if lane & step else 1.0 for lane in lanes])
+            partners = [_shuffle(builder, x, x, (lane ^ step for lane in lanes)) for x in registers]
+            pairs = zip(registers, partners, strict=True)
+            registers = [_add(builder, _multiply(builder, x, signs), partner) for x, partner in pairs]
+        for step in 1, 2:
+            registers = [
+                builder.fsub(registers[index - step], x) if index & step else builder.fadd(x, registers[index + step])
+                for index, x in enumerate(registers)
+            ]
+        return registers
+
+    return Pack(LANES)(Pack(LANES)), _on_registers(butterflies)
+
 
 _PAIRS = (0, 2, 8, 10, 4, 6, 12, 14), (1, 3, 9, 11, 5, 7, 13, 15)
 _WOVEN = (0, 8, 1, 9, 4, 12, 5, 13), (2, 10, 3, 11, 6, 14, 7, 15)
@@ -185,59 +242,66 @@ def transpose(_, x):
             vectors = operator.add(*_deal(builder, vectors, orders))
         return vectors
 
-    return Pack(LANES)(Pack(LANES)), _emitter(rounds)
+    return Pack(LANES)(Pack(LANES)), _on_vectors(rounds)
+
+
+def _on_pairs(orders):
+    """Return the orders that shuffle two pairs of vectors as `orders` shuffle two vectors."""
+    return [[lane + lane // LANES * LANES + half for half in (0, LANES) for lane in order] for order in orders]
 
 
 @intrinsic
 def sum_each(_, x):
     """Return one vector whose lane i is the sum of vector i of a pack of eight."""
 
-    def rounds(builder, vectors):
+    def rounds(builder, registers):
         # Never neighbouring lanes: LLVM would emit horizontal adds, which are far slower.
-        for orders in _WOVEN, _COUPLES, _HALVES:
-            vectors = [_add(builder, x, y) for x, y in zip(*_deal(builder, vectors, orders), strict=True)]
-        return vectors
+        for orders in _on_pairs(_WOVEN), _on_pairs(_COUPLES):
+            registers = [_add(builder, x, y) for x, y in zip(*_deal(builder, registers, orders), strict=True)]
+        [quarters] = registers  # Two hold the halves of the even vectors' sums, and two those of the odd ones.
+        first_halves = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
+        halves = (_shuffle(builder, quarters, quarters, (lane + half for lane in first_halves)) for half in (0, 4))
+        return [_add(builder, *halves)]
 
-    return Pack(1)(Pack(LANES)), _emitter(rounds)
+    return Pack(1)(Pack(LANES)), _on_registers(rounds)
 
 
 def _exp(builder, x):
-    power = builder.fmul(x, constant(1 / math.log(2)))
+    floats, integers = partial(constant, kind=x.type), partial(constant, kind=integers_like(x))
+    power = builder.fmul(x, floats(1 / math.log(2)))
     # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the low bits.
-    magic = constant(1.5 * 2**23 + 127)
+    magic = floats(1.5 * 2**23 + 127)
     rounded = builder.fadd(power, magic)
     rest = builder.fsub(power, builder.fsub(rounded, magic))
-    series = constant(math.log(2) ** 6 / math.factorial(6))
+    series = floats(math.log(2) ** 6 / math.factorial(6))
     for order in reversed(range(6)):
-        series = _add(builder, _multiply(builder, series, rest), constant(math.log(2) ** order / math.factorial(order)))
-    scale = builder.shl(builder.bitcast(rounded, _INTEGERS), ir.Constant(_INTEGERS, [23] * LANES))
-    value = builder.fmul(series, builder.bitcast(scale, VECTOR))
-    return builder.select(builder.fcmp_ordered("<", x, constant(-50)), constant(0), value)
+        series = _add(builder, _multiply(builder, series, rest), floats(math.log(2) ** order / math.factorial(order)))
+    scale = builder.shl(builder.bitcast(rounded, integers_like(x)), integers(23))
+    value = builder.fmul(series, builder.bitcast(scale, x.type))
+    return builder.select(builder.fcmp_ordered("<", x, floats(-50.0)), floats(0.0), value)
 
 
 @intrinsic
 def exp(_, x):
     """Return e**x for x <= 0. Below −50 it is 0, so that products stay clear of slow denormals."""
-    return x(x), _emitter(lambda builder, xs: [_exp(builder, x) for x in xs])
+    return x(x), _on_each_register(_exp)
 
 
 def _log(builder, x):
-    def integers(value):
-        return ir.Constant(_INTEGERS, [value] * LANES)
-
+    floats, integers = partial(constant, kind=x.type), partial(constant, kind=integers_like(x))
     # x = 2**power × rest, with the rest between √½ and √2. Its logarithm is 2 artanh of `ratio`.
-    bits = builder.bitcast(x, _INTEGERS)
+    bits = builder.bitcast(x, integers_like(x))
     power = builder.ashr(builder.sub(bits, integers(_ROOT_OF_A_HALF)), integers(23))
-    rest = builder.bitcast(builder.sub(bits, builder.shl(power, integers(23))), VECTOR)
-    ratio = builder.fdiv(builder.fsub(rest, constant(1)), builder.fadd(rest, constant(1)))
-    square, series = builder.fmul(ratio, ratio), constant(2 / 9)
+    rest = builder.bitcast(builder.sub(bits, builder.shl(power, integers(23))), x.type)
+    ratio = builder.fdiv(builder.fsub(rest, floats(1.0)), builder.fadd(rest, floats(1.0)))
+    square, series = builder.fmul(ratio, ratio), floats(2 / 9)
     for order in 7, 5, 3, 1:
-        series = _add(builder, _multiply(builder, series, square), constant(2 / order))
-    whole = _add(builder, _multiply(builder, builder.sitofp(power, VECTOR), constant(math.log(2))), builder.fsub(x, x))
+        series = _add(builder, _multiply(builder, series, square), floats(2 / order))
+    whole = _add(builder, _multiply(builder, builder.sitofp(power, x.type), floats(math.log(2))), builder.fsub(x, x))
     return _add(builder, _multiply(builder, series, ratio), whole)
 
 
 @intrinsic
 def log(_, x):
     """Return log x for x above 1e-38. Infinity and NaN give NaN, so that a run which diverges is seen to."""
-    return x(x), _emitter(lambda builder, xs: [_log(builder, x) for x in xs])
+    return x(x), _on_each_register(_log)
