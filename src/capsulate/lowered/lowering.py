@@ -19,7 +19,7 @@ from capsulate.lowered.operations import (
     VectorRouting,
 )
 from capsulate.models import Model
-from capsulate.models.blocks import ConvTrunk, Skip
+from capsulate.models.blocks import ConvTrunk, PreActivated, Skip
 from capsulate.models.capsnet import CapsNet
 from capsulate.models.cnn import ConvolutionalNetwork
 from capsulate.models.matrix import MatrixCapsuleNetwork
@@ -30,7 +30,7 @@ from capsulate.nn.matrix import RoutedCapsules
 from capsulate.nn.norm import BatchNorm
 
 _MODELS = MatrixCapsuleNetwork, ConvolutionalNetwork, ResidualCapsNet, CapsNet
-_LAYERS = ConvTrunk, nn.Sequential, Skip, nn.Conv2d, BatchNorm, nn.ReLU
+_LAYERS = ConvTrunk, nn.Sequential, PreActivated, Skip, nn.Conv2d, BatchNorm, nn.ReLU
 
 
 def why_not_lowered(model: Model) -> str:

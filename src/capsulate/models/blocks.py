@@ -1,10 +1,13 @@
 """Convolutional parts that the models share."""
 
+from typing import cast
+
 import torch
 from torch import Tensor, nn
 
 from capsulate.nn.norm import BatchNorm
-from capsulate.ops.backend import is_transformed
+from capsulate.ops.internals import has_hooks, is_transformed
+from capsulate.ops.winograd import Moments, activate_and_convolve, channel_moments, suits_winograd
 
 
 def in_fastest_layout(features: Tensor) -> Tensor:
@@ -28,8 +31,33 @@ def activated(inputs: int, outputs: int, window: int, stride: int, padding: int)
     return nn.Sequential(convolution, BatchNorm(outputs), nn.ReLU(inplace=True))
 
 
-def preactivated(inputs: int, outputs: int) -> nn.Sequential:
-    return nn.Sequential(BatchNorm(inputs), nn.ReLU(inplace=True), nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
+class PreActivated(nn.Sequential):
+    """BatchNorm, ReLU and a 3×3 convolution, which on a CPU run as one kernel."""
+
+    def forward(self, input: Tensor) -> Tensor:
+        if self.can_fuse(input):
+            features = input.float()
+            return self.fused([features], [channel_moments(features)] if self[0].training else [])
+        outputs: Tensor = super().forward(input)  # type: ignore[no-untyped-call]
+        return outputs
+
+    def can_fuse(self, features: Tensor) -> bool:
+        """The kernel cannot stand in for a layer that a user has replaced or hooked."""
+        if [type(layer) for layer in self] != [BatchNorm, nn.ReLU, nn.Conv2d]:
+            return False
+        convolution = cast(nn.Conv2d, self[2])
+        return convolution.bias is None and suits_winograd(features, convolution.weight) and not any(map(has_hooks, self))
+
+    def fused(self, pieces: list[Tensor], moments: list[Moments]) -> Tensor:
+        """Return the outputs for pieces [N, channels, H, W], as if they were joined. Training needs their `moments`."""
+        norm, convolution = cast(BatchNorm, self[0]), cast(nn.Conv2d, self[2])
+        joined = Moments(*map(torch.cat, zip(*moments, strict=True))) if norm.training else None
+        scale, shift = norm.scale_and_shift(joined, count=pieces[0][:, 0].numel())
+        return activate_and_convolve(pieces, scale, shift, convolution.weight)
+
+
+def preactivated(inputs: int, outputs: int) -> PreActivated:
+    return PreActivated(BatchNorm(inputs), nn.ReLU(inplace=True), nn.Conv2d(inputs, outputs, 3, padding=1, bias=False))
 
 
 class Skip(nn.Sequential):
@@ -53,8 +81,20 @@ class DenseBlock(nn.Module):
         self.norm = BatchNorm(self.outputs)
 
     def forward(self, features: Tensor) -> Tensor:
+        if all(type(layer) is PreActivated and not has_hooks(layer) and layer.can_fuse(features) for layer in self.layers):
+            return self.norm.forward(self._fused(features.float()))
         for layer in self.layers:
             added = layer(features)
             # Under autocast a float32 input would widen all that is joined to it.
             features = in_fastest_layout(torch.cat([features.to(added.dtype), added], 1))
         return self.norm.forward(features)
+
+    def _fused(self, features: Tensor) -> Tensor:
+        """Join the maps only once, and find each one's statistics once for all the layers that read it."""
+        pieces, moments = [features], []
+        needs_moments = any(layer.training for layer in self.modules() if isinstance(layer, BatchNorm))
+        for layer in self.layers:
+            if needs_moments:
+                moments.append(channel_moments(pieces[-1]))
+            pieces.append(cast(PreActivated, layer).fused(pieces, moments))
+        return torch.cat([piece.permute(0, 2, 3, 1) for piece in pieces], 3).permute(0, 3, 1, 2)

@@ -4,6 +4,7 @@ import torch
 from torch import Tensor
 
 from capsulate.ops.internals import BatchNormBase
+from capsulate.ops.winograd import Moments
 
 
 class BatchNorm(BatchNormBase):
@@ -11,6 +12,22 @@ class BatchNorm(BatchNormBase):
 
     def _check_input_dim(self, input: Tensor) -> None:
         pass
+
+    def scale_and_shift(self, moments: Moments | None, count: int) -> tuple[Tensor, Tensor]:
+        """Return the map [C] and [C] that `forward` applies, for a kernel that applies it itself.
+
+        In training it takes the `moments` of the batch's `count` values a channel, and moves the running statistics.
+        """
+        assert self.running_mean is not None and self.running_var is not None
+        mean, variance = moments or (self.running_mean, self.running_var)
+        if moments:
+            assert self.num_batches_tracked is not None
+            self.num_batches_tracked += 1
+            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+            self.running_mean.lerp_(mean.detach(), momentum)
+            self.running_var.lerp_(variance.detach() * (count / (count - 1)), momentum)
+        scale = self.weight * (variance + self.eps).rsqrt()
+        return scale, self.bias - mean * scale
 
     def forward(self, input: Tensor) -> Tensor:
         mean = self.running_mean

@@ -34,6 +34,12 @@ def versions(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
     return [(tensor.data_ptr(), tensor._version) for tensor in tensors]  # noqa: SLF001
 
 
+def has_hooks(module: torch.nn.Module) -> bool:
+    """Return whether anyone watches or changes what passes through the module itself."""
+    kinds = "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks"
+    return any(getattr(module, kind) for kind in kinds)
+
+
 def is_transformed() -> bool:
     """Return whether `torch.func` or forward-mode autograd is at work, which only the reference can follow."""
     return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0  # noqa: SLF001

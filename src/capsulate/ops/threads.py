@@ -17,7 +17,8 @@ from torch import Tensor
 from capsulate.ops.heap import keep_freed_memory
 from capsulate.ops.internals import TORCH_LIBRARY
 
-_VOTES_WORTH_A_SHARE = 200_000  # each share sets up its own copy of the weights
+_VOTES_WORTH_A_SHARE, _VOTES_WORTH_A_MATRIX = 200_000, 400
+_ITEMS_THAT_EVEN_OUT = 8  # in a share. With fewer, one more or less would keep a thread waiting.
 _MOST_SHARES_PER_THREAD = 6
 
 
@@ -33,14 +34,17 @@ def flat(*tensors: Tensor) -> tuple[NDArray[np.float32], ...]:
     return tuple([tensor.numpy(force=True).ravel() for tensor in tensors])
 
 
-def share_count(items: int, votes: int) -> int:
-    """Return into how many even shares to split `items` that cast so many votes in all.
+def share_count(items: int, votes: int, matrices: int = 0) -> int:
+    """Return into how many even shares to split `items` that cast so many votes in all, through so many matrices.
 
-    Several for each thread let a fast core take over from a slow one. Sums are kept by share and not by
-    thread, so results repeat to the bit.
+    Several for each thread let a fast core take over from a slow one, but each lays out the matrices for itself.
+    Sums are kept by share and not by thread, so results repeat to the bit.
     """
     threads = torch.get_num_threads()
-    per_thread = min(votes // (threads * _VOTES_WORTH_A_SHARE), _MOST_SHARES_PER_THREAD) if threads > 1 else 1
+    worth_a_share = max(_VOTES_WORTH_A_SHARE, _VOTES_WORTH_A_MATRIX * matrices)
+    per_thread = min(votes // (threads * worth_a_share), _MOST_SHARES_PER_THREAD) if threads > 1 else 1
+    while per_thread > 1 and items % (threads * per_thread) and items < _ITEMS_THAT_EVEN_OUT * threads * per_thread:
+        per_thread -= 1
     return max(1, min(items, threads * max(1, per_thread)))
 
 

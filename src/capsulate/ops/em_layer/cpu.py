@@ -25,7 +25,9 @@ def _arguments(inputs: Sequence[Tensor], window: Window, em: EM) -> tuple[object
 
 
 def _shares(items: int, inputs: Sequence[Tensor], window: Window, em: EM, logits: Tensor) -> int:
-    return share_count(items, children_per_parent(inputs[0], inputs[2], window) * logits.numel() * len(em.temperatures))
+    poses, _, weight, *_ = inputs
+    votes = children_per_parent(poses, weight, window) * logits.numel() * len(em.temperatures)
+    return share_count(items, votes, weight.shape[:2].numel())
 
 
 def forward(inputs: Sequence[Tensor], window: Window, em: EM, keep_record: bool) -> tuple[Tensor, Tensor, Tensor]:

@@ -51,8 +51,7 @@ def fit_gaussians(rule, temperature, rows, parents, blocks):
     for block in range(blocks):
         logit = activation_logit(rule, temperature, moments.mass[block], log_sigma[block], block)
         parents.bias[block] = log_sigmoid(logit) - rule.tau * log_sigma[block] + rule.absent[block]
-        for entry in range(16):
-            parents.precision[block, entry] = rule.tau / (moments.scatter[block, entry] + rule.floor)
+        parents.precision[block, span(0, 16)] = rule.tau / (moments.scatter[block, span(0, 16)] + rule.floor)
 
 
 @inline
@@ -130,8 +129,7 @@ def differentiate_logit(rule, temperature, rows, d_rows, d_biases, blocks):
         d_biases[1, block] += 16.0 * weight * d_cost
         gradients.mass[block] = d_cost * rule.cost_of_mass * (16.0 * rule.beta_u[block] + log_sigma[block])
         d_logs = 0.5 * (d_log_sigma[block] + d_cost * (rule.fixed_cost + weight))
-        for entry in range(16):
-            gradients.scatter[block, entry] += d_logs / (moments.scatter[block, entry] + rule.floor)
+        gradients.scatter[block, span(0, 16)] += d_logs / (moments.scatter[block, span(0, 16)] + rule.floor)
 
 
 @inline
@@ -179,14 +177,14 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
         if not window:
             walk.clear_children(layer, gradients, image)
         rows = vectors(record, (last + 1, RECORD, blocks))[index]
-        for row in range((last + 1) * RECORD * blocks):
-            vectors(d_rows, ())[row] = 0.0
+        for row in range(0, (last + 1) * RECORD * blocks, 2):
+            vectors(d_rows, ())[span(row, 2)] = 0.0
         walk.to_lanes(d_outputs[0], index, types, slopes_at(d_rows[last]).linear)
         walk.read_singles(d_outputs[1], index, types, slopes_at(d_rows[last]).constant)
         origin = recorded(rows[0])[0].mean
         for t in range(1, last + 1):
-            for entry in range(16 * blocks):
-                vectors(means[t], ())[entry] = vectors(rows[t, 1], ())[entry] - vectors(origin, ())[entry]
+            for block in range(blocks):
+                means[t, block, span(0, 16)] = recorded(rows[t])[0].mean[block, span(0, 16)] - origin[block, span(0, 16)]
         for t in range(last, -1, -1):
             slopes, earlier = slopes_at(d_rows[t]), max(t - 1, 0)
             differentiate_logit(rule, temperatures[t], rows[t], d_rows[t], d_biases, blocks)

@@ -10,11 +10,13 @@ The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e
 
 from collections import namedtuple
 
-from capsulate.ops.em_routing.cpu_tile import ENTRIES, HALF, PARTS, ROWS, TILE, offset_of
+from capsulate.ops.em_routing.cpu_tile import ENTRIES, HALF, PARTS, ROWS, TILE, offset_of, offsets_in_tile
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, span, vectors
-from capsulate.ops.simd.packs import fold, lane_sum, outer, sum_each, zeros
+from capsulate.ops.simd.packs import IN_A_REGISTER, fold, fold_each, lane_sum, outer, repeat, sum_each, times_each, zeros
+
+_SUMS_OF_POSES = ENTRIES * IN_A_REGISTER
 
 Slopes = namedtuple("Slopes", ["constant", "linear", "curvature"])  # [blocks] and twice [blocks, 16]
 
@@ -38,13 +40,13 @@ def find_slopes(slopes, moments, blocks, scale):
 @inline
 def pull(tile, mean, slopes):
     for block in range(tile.blocks):
-        for child in range(TILE):
-            rise = zeros(4)
-            for row in range(4):
-                entries = span(4 * row, 4)
-                offset = offset_of(tile.votes[block, child, entries], mean, block, entries)
-                rise += offset * (slopes.linear[block, entries] + 0.5 * slopes.curvature[block, entries] * offset)
-            tile.pulls[block, child] = slopes.constant[block] + fold(rise)
+        rise = zeros(ENTRIES)
+        for entry in range(0, 16, IN_A_REGISTER):
+            entries = span(entry, IN_A_REGISTER)
+            offsets = offsets_in_tile(tile, mean, block, entries)
+            bend = times_each(offsets, 0.5 * slopes.curvature[block, entries])
+            rise += offsets * (repeat(slopes.linear[block, entries], offsets) + bend)
+        tile.pulls[block, span(0, TILE)] = slopes.constant[block] + fold_each(rise)
 
 
 @inline
@@ -87,16 +89,16 @@ def differentiate_parents(sums, parents, blocks):
 @inline
 def differentiate_even_votes(tile, even):
     """Set `gradients` and `pulls` for offsets under even assignments, whose size is part of the slopes `even`."""
-    for block in range(tile.blocks):
-        for child in range(TILE):
-            rise = zeros(4)
-            for row in range(4):
-                entries = span(4 * row, 4)
-                offset, linear = tile.votes[block, child, entries], even.linear[block, entries]
-                slope = linear + even.curvature[block, entries] * offset
-                rise += offset * (linear + slope)  # the trapezoid rule, which is exact on a parabola
-                tile.gradients[block, child, entries] = slope
-            tile.pulls[block, child] = even.constant[block] + 0.5 * fold(rise)
+    for part in range(tile.blocks * 2):
+        block, children, rise = part // 2, span(part % 2 * 4, 4), zeros(HALF)
+        for entry in range(0, 16, IN_A_REGISTER):
+            entries = span(entry, IN_A_REGISTER)
+            offsets = tile.votes[block, children, entries]
+            linear = repeat(even.linear[block, entries], offsets)
+            slope = linear + times_each(offsets, even.curvature[block, entries])
+            rise += offsets * (linear + slope)  # the trapezoid rule, which is exact on a parabola
+            tile.gradients[block, children, entries] = slope
+        tile.pulls[block, children] = even.constant[block] + 0.5 * fold_each(rise)
 
 
 @inline
@@ -163,12 +165,13 @@ def differentiate_poses(tile, weight, first):
     """Replace the first block's gradients by Σ vote gradient @ weightᵀ. To sum the lanes here too would stall."""
     for child in range(TILE):
         for part in range(PARTS):
-            total = zeros(ENTRIES)
+            total = zeros(_SUMS_OF_POSES)
             for block in range(tile.blocks):
                 votes, matrix = vectors(tile.gradients[block, child], (4,)), vectors(weight[block, first + child], (4,))
-                for column in range(4):
-                    total += outer(votes[span(ROWS * part, ROWS), column], matrix[span(0, 4), column])
-            tile.gradients[0, child, span(ENTRIES * part, ENTRIES)] = total
+                for column in range(0, 4, IN_A_REGISTER):
+                    columns = span(column, IN_A_REGISTER)
+                    total += times_each(votes[span(ROWS * part, ROWS), columns], matrix[span(0, 4), columns])
+            tile.gradients[0, child, span(ENTRIES * part, ENTRIES)] = fold_each(total)
 
 
 @inline

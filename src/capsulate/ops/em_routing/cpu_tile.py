@@ -9,10 +9,11 @@ from collections import namedtuple
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, scratch, span, vectors
-from capsulate.ops.simd.packs import SUMS_IN_REGISTERS, exp, fold, lane_max, lane_sum, maximum, outer, zeros
+from capsulate.ops.simd.packs import IN_A_REGISTER, exp, fold, fold_each, repeat, lane_max, lane_sum, maximum, outer, times_each, zeros
 
 TILE = 8
-ENTRIES = SUMS_IN_REGISTERS  # of a vote, which a loop takes at once
+# A loop takes as much of a vote at once as leaves it eight registers of running sums.
+ENTRIES = 8 * IN_A_REGISTER
 HALF, ROWS, PARTS = ENTRIES // 2, ENTRIES // 4, 16 // ENTRIES
 LOWEST = -3e38
 TINY = 1e-30
@@ -108,18 +109,24 @@ def vote(tile, weight, block, origin):
 
 
 @inline
+def offsets_in_tile(tile, mean, block, entries):
+    """Return one register of entries for each child of the tile."""
+    votes = tile.votes[block, span(0, TILE), entries]
+    return votes if mean is None else votes - repeat(mean[block, entries], votes)
+
+
+@inline
 def score(tile, parents):
     """Take the softmax over parent types, but for its division by `total`."""
     top, total = zeros(TILE) + LOWEST, zeros(TILE)
     children = span(0, TILE)
     for block in range(tile.blocks):
-        for child in range(TILE):
-            distance = zeros(4)
-            for row in range(4):
-                entries = span(4 * row, 4)
-                offset = offset_of(tile.votes[block, child, entries], parents.mean, block, entries)
-                distance += parents.precision[block, entries] * offset * offset
-            tile.assignments[block, child] = parents.bias[block] - 0.5 * fold(distance)
+        distance = zeros(ENTRIES)
+        for entry in range(0, 16, IN_A_REGISTER):
+            entries = span(entry, IN_A_REGISTER)
+            offsets = offsets_in_tile(tile, parents.mean, block, entries)
+            distance += times_each(offsets, parents.precision[block, entries]) * offsets
+        tile.assignments[block, children] = parents.bias[block] - 0.5 * fold_each(distance)
     for block in range(tile.blocks):
         top = maximum(top, tile.assignments[block, children])
     tile.top[children] = lane_max(top)

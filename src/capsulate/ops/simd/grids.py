@@ -1,10 +1,11 @@
 """A grid is an unchecked view of float32 memory, whose elements are numbers or vectors.
 
-It indexes like an array. An axis indexed by `span(start, n)` loads or stores a pack of n vectors; in a
-grid of numbers it loads each number into all lanes. Unlike an array, a grid has no reference count,
+It indexes like an array. An axis indexed by `span(start, n)` loads or stores a pack of n vectors, and
+of two spans the second runs fastest. In a grid of numbers it loads each number into all lanes. Unlike an array, a grid has no reference count,
 and the constant parts of its shape fold into the addresses.
 """
 
+import math
 import operator
 from contextlib import nullcontext
 
@@ -15,7 +16,7 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from capsulate.ops.simd.compiler import inline
-from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, integers_like, paired, registers_of, separated, splat
+from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, integers_like, joined, registers_of, separated, splat
 
 _FLOATS_IN_A_LINE = 16  # of the cache, which a pair of vectors should not straddle
 
@@ -106,24 +107,6 @@ def store_bytes(_, array, start, pack):
     return types.none(array, types.intp, pack), emit
 
 
-@intrinsic
-def prefetch(_, grid, start, count):
-    """Ask for `count` vectors from number `start` on in the first-level cache. They need not be within the grid."""
-    if not isinstance(count, types.IntegerLiteral):
-        return None
-
-    def emit(context, builder, _, values):
-        data = context.make_helper(builder, grid, values[0]).data
-        kind = ir.FunctionType(ir.VoidType(), [cgutils.voidptr_t, *[cgutils.int32_t] * 3])
-        function = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-        first = builder.gep(data, [builder.mul(values[1], values[1].type(LANES))])
-        for offset in range(0, count.literal_value * LANES, _FLOATS_IN_A_LINE):
-            line = builder.bitcast(builder.gep(first, [values[1].type(offset)]), cgutils.voidptr_t)
-            builder.call(function, [line, *map(cgutils.int32_t, (0, 3, 1))])  # to read, to keep, and of data
-
-    return types.none(grid, types.intp, count), emit
-
-
 @inline
 def scratch(owner, length, inner_shape=()):
     """Return a grid of zero vectors, which lasts until the list `owner` is released."""
@@ -155,7 +138,7 @@ def _element(grid, index):
     if kept:
         return None if spans or kept < 0 or len(indices) == grid.ndim else Grid(kept, grid.of_vectors)
     if spans:
-        return Pack(spans[0].count) if len(spans) == 1 else None
+        return Pack(math.prod(span.count for span in spans))
     return Pack(1) if grid.of_vectors else types.float32
 
 
@@ -175,7 +158,8 @@ def _locate(context, builder, signature, values):
             extent = context.make_helper(builder, kind, index)
             index, room = extent.start, builder.sub(extent.stop, extent.start)
             steps = [
-                (builder.mul(step, stride), builder.icmp_signed("<", step, room) if kind.bounded else None)
+                (builder.add(offset, builder.mul(step, stride)), builder.icmp_signed("<", step, room) if kind.bounded else inside)
+                for offset, inside in steps
                 for step in map(stride.type, range(kind.count))
             ]
         else:
@@ -185,9 +169,10 @@ def _locate(context, builder, signature, values):
 
 
 def _is_adjacent(grid, index):
-    """Return whether the index is a span of vectors that follow each other in memory."""
-    last = _indices(index)[-1]
-    return grid.of_vectors and isinstance(last, Span) and not last.bounded
+    """Return whether the two vectors of each register follow each other in memory."""
+    spans, last = [axis for axis in _indices(index) if isinstance(axis, Span)], _indices(index)[-1]
+    is_checked = any(span.bounded for span in spans)
+    return grid.of_vectors and isinstance(last, Span) and last.count % 2 == 0 and not is_checked
 
 
 def _register_pointers(builder, places, pack):
@@ -217,7 +202,7 @@ def _load(context, builder, signature, values):
             return builder.load(builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)
         return splat(builder, builder.load(pointer))
 
-    return cgutils.pack_array(builder, paired(builder, [vector(*place) for place in places]))
+    return cgutils.pack_array(builder, joined(builder, [vector(*place) for place in places]))
 
 
 @lower_builtin(operator.setitem, Grid, types.Any, types.Any)

@@ -1,6 +1,6 @@
 """A pack is a few vectors held in registers. Numbers and packs of one broadcast against longer packs.
 
-A pack of an even count holds its vectors in pairs. LLVM gives a pair one register of AVX-512, or else two narrower ones.
+With AVX-512 a register holds two vectors, unless the pack has an odd count.
 """
 
 import math
@@ -16,8 +16,8 @@ from numba.extending import intrinsic, lower_builtin, models, register_model, ty
 from capsulate.ops.simd import LANES
 
 VECTOR = ir.VectorType(ir.FloatType(), LANES)
-# How many vectors a loop may keep as running sums: half of what the processor's registers hold.
-SUMS_IN_REGISTERS = 16 if "+avx512f" in (config.CPU_FEATURES or get_host_cpu_features()) else 8
+_FEATURES = get_host_cpu_features() if config.CPU_FEATURES is None else config.CPU_FEATURES
+IN_A_REGISTER = 2 if "+avx512f" in _FEATURES else 1  # vectors
 _FUSABLE = ("contract",)
 _ROOT_OF_A_HALF = 0x3F3504F3  # its bits
 
@@ -25,7 +25,7 @@ _ROOT_OF_A_HALF = 0x3F3504F3  # its bits
 class Pack(types.Type):
     def __init__(self, count):
         self.count = count
-        self.in_a_register = 1 if count % 2 else 2
+        self.in_a_register = 1 if count % 2 else IN_A_REGISTER
         self.register = ir.VectorType(ir.FloatType(), self.in_a_register * LANES)
         self.register_count = count // self.in_a_register
         super().__init__(name=f"Pack({count})")
@@ -56,11 +56,13 @@ def splat(builder, number):
     return _shuffle(builder, first, first, [0] * LANES)
 
 
-def paired(builder, vectors):
-    """Return the registers of a pack of these vectors."""
-    if len(vectors) % 2:
-        return vectors
+def _paired(builder, vectors):
     return [_shuffle(builder, x, y, range(2 * LANES)) for x, y in zip(vectors[::2], vectors[1::2], strict=True)]
+
+
+def joined(builder, vectors):
+    """Return the registers of a pack of these vectors."""
+    return _paired(builder, vectors) if Pack(len(vectors)).in_a_register == 2 else vectors
 
 
 def separated(builder, registers):
@@ -102,7 +104,7 @@ def _on_each_register(function):
 
 def _on_vectors(function):
     """Lift `function(builder, list of vectors) -> list of vectors` in the same way."""
-    return _on_registers(lambda builder, xs: paired(builder, function(builder, separated(builder, xs))))
+    return _on_registers(lambda builder, xs: joined(builder, function(builder, separated(builder, xs))))
 
 
 def _elementwise(function, *names):
@@ -141,6 +143,17 @@ def maximum(x, y):
     raise NotImplementedError
 
 
+def where_positive(x, y):
+    """Return y in the lanes where x is above 0, and 0 in the others. Only compiled code can call it."""
+    raise NotImplementedError
+
+
+def _where_positive(builder, x, y):
+    zero = constant(0.0, x.type)
+    return builder.select(builder.fcmp_ordered(">", x, zero), y, zero)
+
+
+_elementwise(_where_positive, where_positive)
 _elementwise(_add, operator.add, operator.iadd)
 _elementwise(_multiply, operator.mul, operator.imul)
 _elementwise(lambda builder, x, y: builder.fsub(x, y, flags=_FUSABLE), operator.sub, operator.isub)
@@ -167,6 +180,33 @@ def outer(_, x, y):
         return [_multiply(builder, *factors) for row in rows for factors in row]
 
     return (Pack(x.count * y.count)(x, y), _on_registers(products)) if y.count % 2 == 0 else None
+
+
+@intrinsic
+def times_each(_, x, y):
+    """Return every register of x times every register of y, with y running fastest."""
+    products = _on_registers(lambda builder, xs, ys: [_multiply(builder, x, y) for x in xs for y in ys])
+    return Pack(x.count * y.register_count)(x, y), products
+
+
+@intrinsic
+def repeat(_, x, like):
+    """Return the one register of x, as often as `like` has registers."""
+    return like(x, like), _on_registers(lambda builder, xs, others: xs * len(others))
+
+
+@intrinsic
+def fold_each(_, x):
+    """Return, for each register, the sum of its vectors."""
+
+    def sums(builder, registers):
+        if x.in_a_register == 1:
+            return registers
+        first_vectors = [*range(LANES), *range(2 * LANES, 3 * LANES)]
+        orders = first_vectors, [lane + LANES for lane in first_vectors]
+        return [_add(builder, *pair) for pair in zip(*_deal(builder, registers, orders), strict=True)]
+
+    return Pack(x.register_count)(x), _on_registers(sums)
 
 
 def _across_vectors(combine):
@@ -200,18 +240,22 @@ def from_integers(_, x):
     return x(x), _on_each_register(lambda builder, x: builder.sitofp(builder.bitcast(x, integers_like(x)), x.type))
 
 
+def _powers_of_two(below):
+    return [2**power for power in range(below.bit_length() - 1)]
+
+
 @intrinsic
 def hadamard(_, x):
     """Multiply a pack of eight, as a row of 64 numbers, by the Hadamard matrix of ones and minus ones."""
 
     def butterflies(builder, registers):
-        lanes = range(2 * LANES)
-        for step in 1, 2, 4, 8:
+        lanes = range(registers[0].type.count)
+        for step in _powers_of_two(len(lanes)):
             signs = ir.Constant(registers[0].type, [-1.0 if lane & step else 1.0 for lane in lanes])
             partners = [_shuffle(builder, x, x, (lane ^ step for lane in lanes)) for x in registers]
             pairs = zip(registers, partners, strict=True)
             registers = [_add(builder, _multiply(builder, x, signs), partner) for x, partner in pairs]
-        for step in 1, 2:
+        for step in _powers_of_two(len(registers)):
             registers = [
                 builder.fsub(registers[index - step], x) if index & step else builder.fadd(x, registers[index + step])
                 for index, x in enumerate(registers)
@@ -254,11 +298,17 @@ def _on_pairs(orders):
 def sum_each(_, x):
     """Return one vector whose lane i is the sum of vector i of a pack of eight."""
 
-    def rounds(builder, registers):
+    def halved(builder, registers, *rounds):
         # Never neighbouring lanes: LLVM would emit horizontal adds, which are far slower.
-        for orders in _on_pairs(_WOVEN), _on_pairs(_COUPLES):
+        for orders in rounds:
             registers = [_add(builder, x, y) for x, y in zip(*_deal(builder, registers, orders), strict=True)]
-        [quarters] = registers  # Two hold the halves of the even vectors' sums, and two those of the odd ones.
+        return registers
+
+    def rounds(builder, registers):
+        if IN_A_REGISTER == 1:
+            return halved(builder, registers, _WOVEN, _COUPLES, _HALVES)
+        [quarters] = halved(builder, registers, _on_pairs(_WOVEN), _on_pairs(_COUPLES))
+        # Two of its quarters hold the halves of the even vectors' sums, and two those of the odd ones.
         first_halves = [lane // 2 + lane % 2 * LANES for lane in range(LANES)]
         halves = (_shuffle(builder, quarters, quarters, (lane + half for lane in first_halves)) for half in (0, 4))
         return [_add(builder, *halves)]
