@@ -46,7 +46,9 @@ class PreActivated(nn.Sequential):
         if [type(layer) for layer in self] != [BatchNorm, nn.ReLU, nn.Conv2d]:
             return False
         convolution = cast(nn.Conv2d, self[2])
-        return convolution.bias is None and suits_winograd(features, convolution.weight) and not any(map(has_hooks, self))
+        return (
+            convolution.bias is None and suits_winograd(features, convolution.weight) and not any(map(has_hooks, self))
+        )
 
     def fused(self, pieces: list[Tensor], moments: list[Moments]) -> Tensor:
         """Return the outputs for pieces [N, channels, H, W], as if they were joined. Training needs their `moments`."""
@@ -81,7 +83,9 @@ class DenseBlock(nn.Module):
         self.norm = BatchNorm(self.outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        if all(type(layer) is PreActivated and not has_hooks(layer) and layer.can_fuse(features) for layer in self.layers):
+        if all(
+            type(layer) is PreActivated and not has_hooks(layer) and layer.can_fuse(features) for layer in self.layers
+        ):
             return self.norm.forward(self._fused(features.float()))
         for layer in self.layers:
             added = layer(features)

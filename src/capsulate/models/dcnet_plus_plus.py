@@ -6,7 +6,7 @@ import torch
 from torch import Tensor, nn
 
 from capsulate.models.base import Shape
-from capsulate.models.blocks import DenseBlock
+from capsulate.models.blocks import DenseBlock, in_fastest_layout
 from capsulate.models.vector import VectorModel, rule_of
 from capsulate.nn import VectorClassCapsules, VectorPrimaryCapsules
 from capsulate.options.vector import DCNetPlusPlusOptions
@@ -23,7 +23,7 @@ class _Level(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """Return this level's capsules, and the features for the next."""
         convolved = self.primary.convolve(self.block(features))
-        return self.primary.group(convolved), convolved.relu()
+        return self.primary.group(convolved), in_fastest_layout(convolved.relu())
 
 
 class DCNetPlusPlus(VectorModel):

@@ -21,6 +21,8 @@ class VectorPrimaryCapsules(nn.Conv2d):
     def __init__(self, channels: int, types: int = 32, size: int = 8, window: int = 9, stride: int = 2) -> None:
         super().__init__(channels, types * size, window, stride)
         self.types, self.size = types, size
+        # Features are channels-last, and a weight in another layout would be reordered at every call.
+        self.weight.data = self.weight.data.contiguous(memory_format=torch.channels_last)
 
     def count(self, height: int, width: int) -> int:
         """Return how many capsules features of this size give."""

@@ -1,4 +1,4 @@
-"""A wide convolution in fewer products: Toom-Cook along the height, and an ordinary convolution along the width.
+"""A wide convolution in fewer products: Toom-Cook along the height, and plain matrix products along the width.
 
 With stride s, a window of k rows is s interleaved filters of r = ⌈k / s⌉ taps. A filter gives m outputs from
 m + r − 1 products instead of m r, once the taps and the rows are evaluated as polynomials at that many points.
@@ -6,7 +6,9 @@ Doing the same along the width would square the rounding error.
 """
 
 import math
+from collections.abc import Iterator
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,10 +17,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.ops.backend import backend_for
+from capsulate.ops.internals import add_product, is_transformed
 
 _MOST_POINTS = 10  # the rounding error is then 1e-5, and grows threefold with each point
-_LEAST_TAPS = 4  # fewer save less than the transforms cost
-_LEAST_OUTPUTS = 1024  # positions in a batch, to repay the transform of the weight
+_LEAST_TAPS = 3  # fewer save less than the transforms cost
+_LEAST_OUTPUTS = 768  # positions in a batch, to repay the transform of the weight
 
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
@@ -26,9 +29,8 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
     if _is_for_the_cpu_backend(features) and features.ndim == 4:
         window = weight.shape[-1]
         rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
-        if len(features) * rows * columns < _LEAST_OUTPUTS:
-            features = features.contiguous()  # channels-last would reorder the weight, which is the larger
-        elif rows >= 4 and _LEAST_TAPS <= -(-window // stride) <= _MOST_POINTS - 3:
+        is_worth_it = len(features) * rows * columns >= _LEAST_OUTPUTS and rows >= 4
+        if is_worth_it and _LEAST_TAPS <= -(-window // stride) <= _MOST_POINTS - 3:
             return toom_cook(features, weight, bias, stride)
     return F.conv2d(features, weight, bias, stride)
 
@@ -36,37 +38,83 @@ def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int)
 def _is_for_the_cpu_backend(features: Tensor) -> bool:
     if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or features.dtype != torch.float32:
         return False
-    return features.is_cpu and backend_for(features.device) == "cpu"
+    return features.is_cpu and not is_transformed() and backend_for(features.device) == "cpu"
 
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """Return the convolution [N, maps, Y, X], laid out channels-last."""
-    (images, channels, height, width), (maps, _, window, _) = features.shape, weight.shape
-    for_rows, for_taps, for_products = map(features.new_tensor, _transforms(height, window, stride))
+    """Return the convolution [N, maps, Y, X], laid out channels-last.
+
+    A cell is `stride` × `stride` pixels, whose channels are joined, so that the window moves by one cell.
+    """
+    (images, _, height, width), (maps, _, window, _) = features.shape, weight.shape
+    taps, rows, columns = -(-window // stride), (height - window) // stride + 1, (width - window) // stride + 1
+    for_cells, for_taps, for_products = map(features.new_tensor, _transforms(rows, taps))
     points = len(for_taps)
-    rows = for_rows.flatten(0, 1).expand(images, -1, -1) @ features.permute(0, 2, 3, 1).flatten(2)
-    taps = for_taps.flatten(0, 1).expand(maps, -1, -1) @ weight.permute(0, 2, 3, 1).flatten(2)
-    products = [
-        F.conv2d(row.permute(0, 3, 1, 2), tap.permute(0, 3, 1, 2), None, stride).permute(0, 2, 3, 1)
-        for row, tap in zip(
-            rows.view(images, points, -1, width, channels).unbind(1),
-            taps.view(maps, points, stride, window, channels).unbind(1),
-            strict=True,
-        )
-    ]
-    outputs = for_products.expand(images, -1, -1) @ torch.cat(products, 1).flatten(2)
-    outputs = outputs.view(images, outputs.shape[1], -1, maps)
-    return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
+
+    # Both end up with the channels of a cell in the order: column within the cell, row within the cell, channel.
+    pixels = _resized(features, stride * (rows + taps - 1), stride * (columns + taps - 1))
+    cells = pixels.unflatten(2, (-1, stride)).unflatten(1, (-1, stride)).permute(3, 0, 1, 4, 2, 5)
+    cells = cells.flatten(3).flatten(0, 1)  # [cell columns * N, cell rows, a cell's channels]
+    filters = _resized(weight, stride * taps, window).unflatten(1, (taps, stride)).permute(1, 0, 3, 2, 4)
+
+    cells_at_points = for_cells.expand(len(cells), -1, -1) @ cells
+    filters_at_points = (for_taps @ filters.flatten(1)).view(points, maps, -1)
+    by_column = cells_at_points.view(columns + taps - 1, -1, points, cells.shape[2])
+    products = _AlongTheWidth.apply(by_column, filters_at_points)  # type: ignore[no-untyped-call]
+    outputs = for_products.expand(columns * images, -1, -1) @ products.view(columns * images, -1, maps)
+    outputs = outputs.view(columns, images, rows, maps).permute(1, 2, 0, 3).contiguous()
+    result: Tensor = (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
+    return result
+
+
+def _resized(tensor: Tensor, height: int, width: int) -> Tensor:
+    """Return [N, C, H, W] as [N, height, width, C], cut or filled up with zeros below and to the right."""
+    missing_rows, missing_columns = height - tensor.shape[2], width - tensor.shape[3]
+    by_pixel = tensor.permute(0, 2, 3, 1)
+    return F.pad(by_pixel, (0, 0, 0, missing_columns, 0, missing_rows)) if missing_rows or missing_columns else by_pixel
+
+
+class _AlongTheWidth(torch.autograd.Function):
+    """For each point, slides filters [points, maps, window's channels] along cells [columns, M, points, channels].
+
+    With the columns outermost, all that one tap reads is one matrix. The result is [X, M, points, maps].
+    """
+
+    @staticmethod
+    def forward(ctx: Any, cells: Tensor, filters: Tensor) -> Tensor:
+        ctx.save_for_backward(cells, filters)
+        columns = len(cells) - math.ceil(filters.shape[2] / cells.shape[3]) + 1
+        products = cells.new_zeros(columns, *cells.shape[1:3], filters.shape[1])
+        for own_cells, own_filter, own_products in _by_tap(cells, filters, products):
+            add_product(own_products, own_cells, own_filter.T)
+        return products
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, d_products: Tensor) -> tuple[Tensor, Tensor]:
+        cells, filters = ctx.saved_tensors
+        d_cells, d_filters, d_products = torch.zeros_like(cells), torch.empty_like(filters), d_products.contiguous()
+        pairs = zip(_by_tap(cells, filters, d_products), _by_tap(d_cells, d_filters, d_products), strict=True)
+        for (own_cells, own_filter, own_d_products), (own_d_cells, own_d_filter, _) in pairs:
+            add_product(own_d_cells, own_d_products, own_filter)
+            add_product(own_d_filter, own_d_products.T, own_cells, keeps_total=False)
+        return d_cells, d_filters
+
+
+def _by_tap(cells: Tensor, filters: Tensor, products: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
+    """Yield views [X * M, channels], [maps, channels] and [X * M, maps] for each point and tap."""
+    for point, filter_at_point in enumerate(filters):
+        for tap, own_filter in enumerate(filter_at_point.split(cells.shape[3], 1)):  # The last may be narrower.
+            own_cells = cells[tap : tap + len(products), :, point, : own_filter.shape[1]]
+            yield own_cells.flatten(0, 1), own_filter, products[:, :, point].flatten(0, 1)
 
 
 @lru_cache(maxsize=64)
-def _transforms(height: int, window: int, stride: int) -> tuple[NDArray[np.float64], ...]:
-    """Return three linear maps.
+def _transforms(outputs: int, taps: int) -> tuple[NDArray[Any], ...]:
+    """Return the linear maps for the rows [tiles * points, rows], the taps [points, taps] and the products.
 
-    They are for the rows [points, tiles * stride, H], the taps [points, stride, k] and the products
-    [Y, points * tiles].
+    That for the products is [outputs, tiles * points].
     """
-    taps, outputs = -(-window // stride), (height - window) // stride + 1
     tiles = -(-outputs // (_MOST_POINTS - taps + 1))
     per_tile = -(-outputs // tiles)
     points = per_tile + taps - 1
@@ -77,17 +125,8 @@ def _transforms(height: int, window: int, stride: int) -> tuple[NDArray[np.float
         powers = np.arange(terms)
         return np.asarray(np.sin(angles) ** powers * np.cos(angles) ** powers[::-1])
 
-    for_rows = np.zeros((points, tiles, stride, (tiles * per_tile + taps) * stride))
-    for_taps = np.zeros((points, stride, taps * stride))
-    for_products = np.zeros((tiles, per_tile, points, tiles))
+    for_rows = np.zeros((tiles, points, tiles * per_tile + taps - 1))
     for tile in range(tiles):
-        for_products[tile, :, :, tile] = evaluate(per_tile).T
-        for phase in range(stride):
-            first = tile * per_tile * stride + phase
-            for_rows[:, tile, phase, first : first + points * stride : stride] = np.linalg.inv(evaluate(points)).T
-            for_taps[:, phase, phase::stride] = evaluate(taps)
-    return (
-        for_rows[..., :height].reshape(points, -1, height),
-        for_taps[..., :window],
-        for_products.reshape(-1, points * tiles)[:outputs],
-    )
+        for_rows[tile, :, tile * per_tile : tile * per_tile + points] = np.linalg.inv(evaluate(points)).T
+    for_products = np.kron(np.eye(tiles), evaluate(per_tile).T)
+    return for_rows.reshape(tiles * points, -1)[:, : outputs + taps - 1], evaluate(taps), for_products[:outputs]

@@ -1,6 +1,7 @@
 """Every use of a private name of PyTorch by the operators and layers. A new version of torch may change these."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeAlias, TypeVar
 
 import torch
@@ -27,6 +28,24 @@ def has_bfloat16_instructions() -> bool:
 def int8_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     """Return the exact product of two matrices of int8, as int32."""
     return torch._int_mm(left, right)  # noqa: SLF001
+
+
+@cache
+def prefers_onednn() -> bool:
+    """Return whether this is an AMD processor, on which MKL's matrix product is less than half as fast as oneDNN's."""
+    return torch.backends.mkldnn.is_available() and "AMD" in torch.cpu.get_capabilities().get("cpu_name", "")
+
+
+def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, keeps_total: bool = True) -> None:
+    """Add the product of two float32 matrices on the CPU to `total`, or write it in its place."""
+    if not prefers_onednn():
+        total.addmm_(left, right, beta=int(keeps_total))
+        return
+    product = torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")  # noqa: SLF001
+    if keeps_total:
+        total += product
+    else:
+        total.copy_(product)
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:

@@ -5,24 +5,24 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.ops.dynamic_routing import cpu_kernels
+from capsulate.ops.dynamic_routing.cpu_kernels import GROUP
 from capsulate.ops.dynamic_routing.fused import CHILD_SIZE
-from capsulate.ops.simd import LANES
 from capsulate.ops.threads import flat, launch, share_count
 
 
-def to_lanes(tensor: Tensor) -> Tensor:
-    """Turn [N, parents, D] into [groups, parents, D, LANES], with an image in each lane."""
-    padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % LANES))
-    return padded.view(len(padded) // LANES, LANES, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
+def to_lanes(tensor: Tensor, lanes: int = GROUP) -> Tensor:
+    """Turn [N, parents, D] into [groups, parents, D, lanes], with an image in each lane."""
+    padded = F.pad(tensor, (0, 0, 0, 0, 0, -len(tensor) % lanes))
+    return padded.view(len(padded) // lanes, lanes, *tensor.shape[1:]).permute(0, 2, 3, 1).contiguous()
 
 
 def _parts(poses: Tensor, weight: Tensor) -> Tensor:
     shares = share_count(len(weight), len(poses) * len(weight) * weight.shape[1])
-    return poses.new_zeros(shares, -(-len(poses) // LANES), *weight.shape[1:3], LANES)
+    return poses.new_zeros(shares, -(-len(poses) // GROUP), *weight.shape[1:3], GROUP)
 
 
 def sum_from_lanes(parts: Tensor, images: int) -> Tensor:
-    """Sum the threads' parts [shares, groups, parents, D, LANES] to [N, parents, D]."""
+    """Sum the threads' parts [shares, groups, parents, D, lanes] to [N, parents, D]."""
     return parts.sum(0).permute(0, 3, 1, 2).flatten(0, 1)[:images].clone(memory_format=torch.contiguous_format)
 
 

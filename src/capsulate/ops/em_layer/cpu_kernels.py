@@ -184,7 +184,9 @@ def backward(share, start, stop, sizes, table, inputs, constants, temperatures, 
         origin = recorded(rows[0])[0].mean
         for t in range(1, last + 1):
             for block in range(blocks):
-                means[t, block, span(0, 16)] = recorded(rows[t])[0].mean[block, span(0, 16)] - origin[block, span(0, 16)]
+                means[t, block, span(0, 16)] = (
+                    recorded(rows[t])[0].mean[block, span(0, 16)] - origin[block, span(0, 16)]
+                )
         for t in range(last, -1, -1):
             slopes, earlier = slopes_at(d_rows[t]), max(t - 1, 0)
             differentiate_logit(rule, temperatures[t], rows[t], d_rows[t], d_biases, blocks)

@@ -10,11 +10,20 @@ The Gaussian's bias, mean and precision get Σ g, precision Σ g e and −Σ g e
 
 from collections import namedtuple
 
-from capsulate.ops.em_routing.cpu_tile import ENTRIES, HALF, PARTS, ROWS, TILE, offset_of, offsets_in_tile
+from capsulate.ops.em_routing.cpu_tile import ENTRIES, HALF, PARTS, ROWS, TILE, offset_of
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, span, vectors
-from capsulate.ops.simd.packs import IN_A_REGISTER, fold, fold_each, lane_sum, outer, repeat, sum_each, times_each, zeros
+from capsulate.ops.simd.packs import (
+    IN_A_REGISTER,
+    fold,
+    fold_each,
+    lane_sum,
+    outer,
+    sum_each,
+    times_each,
+    zeros,
+)
 
 _SUMS_OF_POSES = ENTRIES * IN_A_REGISTER
 
@@ -43,9 +52,8 @@ def pull(tile, mean, slopes):
         rise = zeros(ENTRIES)
         for entry in range(0, 16, IN_A_REGISTER):
             entries = span(entry, IN_A_REGISTER)
-            offsets = offsets_in_tile(tile, mean, block, entries)
-            bend = times_each(offsets, 0.5 * slopes.curvature[block, entries])
-            rise += offsets * (repeat(slopes.linear[block, entries], offsets) + bend)
+            offsets = offset_of(tile.votes[block, span(0, TILE), entries], mean, block, entries)
+            rise += offsets * (slopes.linear[block, entries] + 0.5 * slopes.curvature[block, entries] * offsets)
         tile.pulls[block, span(0, TILE)] = slopes.constant[block] + fold_each(rise)
 
 
@@ -94,8 +102,8 @@ def differentiate_even_votes(tile, even):
         for entry in range(0, 16, IN_A_REGISTER):
             entries = span(entry, IN_A_REGISTER)
             offsets = tile.votes[block, children, entries]
-            linear = repeat(even.linear[block, entries], offsets)
-            slope = linear + times_each(offsets, even.curvature[block, entries])
+            linear = even.linear[block, entries]
+            slope = linear + even.curvature[block, entries] * offsets
             rise += offsets * (linear + slope)  # the trapezoid rule, which is exact on a parabola
             tile.gradients[block, children, entries] = slope
         tile.pulls[block, children] = even.constant[block] + 0.5 * fold_each(rise)

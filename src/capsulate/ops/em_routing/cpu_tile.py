@@ -9,7 +9,17 @@ from collections import namedtuple
 from capsulate.ops.em_routing.step import MASS_EPSILON
 from capsulate.ops.simd.compiler import inline
 from capsulate.ops.simd.grids import numbers, scratch, span, vectors
-from capsulate.ops.simd.packs import IN_A_REGISTER, exp, fold, fold_each, repeat, lane_max, lane_sum, maximum, outer, times_each, zeros
+from capsulate.ops.simd.packs import (
+    IN_A_REGISTER,
+    exp,
+    fold,
+    fold_each,
+    lane_max,
+    lane_sum,
+    maximum,
+    outer,
+    zeros,
+)
 
 TILE = 8
 # A loop takes as much of a vote at once as leaves it eight registers of running sums.
@@ -109,13 +119,6 @@ def vote(tile, weight, block, origin):
 
 
 @inline
-def offsets_in_tile(tile, mean, block, entries):
-    """Return one register of entries for each child of the tile."""
-    votes = tile.votes[block, span(0, TILE), entries]
-    return votes if mean is None else votes - repeat(mean[block, entries], votes)
-
-
-@inline
 def score(tile, parents):
     """Take the softmax over parent types, but for its division by `total`."""
     top, total = zeros(TILE) + LOWEST, zeros(TILE)
@@ -124,8 +127,8 @@ def score(tile, parents):
         distance = zeros(ENTRIES)
         for entry in range(0, 16, IN_A_REGISTER):
             entries = span(entry, IN_A_REGISTER)
-            offsets = offsets_in_tile(tile, parents.mean, block, entries)
-            distance += times_each(offsets, parents.precision[block, entries]) * offsets
+            offsets = offset_of(tile.votes[block, children, entries], parents.mean, block, entries)
+            distance += parents.precision[block, entries] * offsets * offsets
         tile.assignments[block, children] = parents.bias[block] - 0.5 * fold_each(distance)
     for block in range(tile.blocks):
         top = maximum(top, tile.assignments[block, children])

@@ -11,7 +11,6 @@ from capsulate.ops.simd.packs import (
     lane_max,
     lane_sum,
     maximum,
-    transpose,
     zeros,
 )
 
@@ -23,7 +22,7 @@ _GELU_LINEAR, _GELU_CUBIC = 1.5957691, 0.0713548  # GELU(x) is about x sigmoid(a
 
 @inline
 def round_row(row, blocks, codes, scales, index):
-    """Write the codes and the scale of a mixed row, which is 8 times too large. `row` has a spare vector after its blocks."""
+    """Write the codes and the scale of a mixed row, which is 8 times too large. A spare vector follows its blocks."""
     largest = zeros(8)
     for block in range(blocks):
         mixed = row[span(8 * block, 8)]

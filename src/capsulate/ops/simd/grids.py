@@ -1,8 +1,8 @@
-"""A grid is an unchecked view of float32 memory, whose elements are numbers or vectors.
+"""A grid is an unchecked view of float32 memory, whose elements are numbers, vectors or whole registers.
 
 It indexes like an array. An axis indexed by `span(start, n)` loads or stores a pack of n vectors, and
-of two spans the second runs fastest. In a grid of numbers it loads each number into all lanes. Unlike an array, a grid has no reference count,
-and the constant parts of its shape fold into the addresses.
+of two spans the second runs fastest. In a grid of numbers it loads each number into all lanes. Unlike an array, a grid
+has no reference count, and the constant parts of its shape fold into the addresses.
 """
 
 import math
@@ -16,15 +16,26 @@ from numba.core import cgutils
 from numba.extending import intrinsic, lower_builtin, models, register_model, type_callable
 
 from capsulate.ops.simd.compiler import inline
-from capsulate.ops.simd.packs import LANES, VECTOR, Pack, constant, integers_like, joined, registers_of, separated, splat
+from capsulate.ops.simd.packs import (
+    IN_A_REGISTER,
+    LANES,
+    VECTOR,
+    Pack,
+    constant,
+    integers_like,
+    joined,
+    registers_of,
+    separated,
+    splat,
+)
 
 _FLOATS_IN_A_LINE = 16  # of the cache, which a pair of vectors should not straddle
 
 
 class Grid(types.Type):
-    def __init__(self, ndim, of_vectors):
-        self.ndim, self.of_vectors = ndim, of_vectors
-        super().__init__(name=f"Grid({ndim}, {of_vectors})")
+    def __init__(self, ndim, vectors):
+        self.ndim, self.vectors = ndim, vectors  # of an element, which is a number if they are 0
+        super().__init__(name=f"Grid({ndim}, {vectors})")
 
 
 class Span(types.Type):
@@ -70,13 +81,13 @@ def lanes_below(_, start, stop):
     return kind(types.intp, types.intp), lambda context, builder, _, values: _struct(context, builder, kind, *values)
 
 
-def _viewer(of_vectors):
+def _viewer(vectors):
     @intrinsic
     def view(_, memory, inner_shape):
-        kind = Grid(len(inner_shape) + 1, of_vectors)
+        kind = Grid(len(inner_shape) + 1, vectors)
 
         def emit(context, builder, _, values):
-            strides = [context.get_constant(types.intp, LANES if of_vectors else 1)]
+            strides = [context.get_constant(types.intp, LANES * vectors or 1)]
             for size in reversed(cgutils.unpack_tuple(builder, values[1], len(inner_shape))):
                 strides.insert(0, builder.mul(size, strides[0]))
             data = context.make_helper(builder, memory, values[0]).data
@@ -88,7 +99,19 @@ def _viewer(of_vectors):
 
 
 # A contiguous array or grid, seen with any length along the first axis and `inner_shape` after it.
-numbers, vectors = _viewer(of_vectors=False), _viewer(of_vectors=True)
+numbers, vectors, registers = _viewer(0), _viewer(1), _viewer(IN_A_REGISTER)
+
+
+@intrinsic
+def at_address(_, address):
+    """Return the memory at an address as a grid of numbers. Its owner has to outlive the grid."""
+    kind = Grid(1, 0)
+
+    def emit(context, builder, _, values):
+        data = builder.inttoptr(values[0], ir.PointerType(ir.FloatType()))
+        return _struct(context, builder, kind, data, cgutils.pack_array(builder, [context.get_constant(types.intp, 1)]))
+
+    return kind(types.intp), emit
 
 
 @intrinsic
@@ -100,7 +123,9 @@ def store_bytes(_, array, start, pack):
         for index, register in enumerate(registers_of(context, builder, pack, values[2])):
             as_bytes = integers_like(register, 8)
             # Adding 1.5 × 2²³ rounds to a whole number, and leaves that number in the low bits.
-            rounded = builder.bitcast(builder.fadd(register, constant(1.5 * 2**23, register.type)), integers_like(register))
+            rounded = builder.bitcast(
+                builder.fadd(register, constant(1.5 * 2**23, register.type)), integers_like(register)
+            )
             place = builder.gep(data, [builder.add(values[1], values[1].type(index * as_bytes.count))])
             builder.store(builder.trunc(rounded, as_bytes), builder.bitcast(place, ir.PointerType(as_bytes)), align=1)
 
@@ -136,10 +161,10 @@ def _element(grid, index):
     kept = grid.ndim - sum(not isinstance(axis, types.SliceType) for axis in indices)
     spans = [axis for axis in indices if isinstance(axis, Span)]
     if kept:
-        return None if spans or kept < 0 or len(indices) == grid.ndim else Grid(kept, grid.of_vectors)
-    if spans:
-        return Pack(math.prod(span.count for span in spans))
-    return Pack(1) if grid.of_vectors else types.float32
+        return None if spans or kept < 0 or len(indices) == grid.ndim else Grid(kept, grid.vectors)
+    if not spans and not grid.vectors:
+        return types.float32
+    return Pack(math.prod(span.count for span in spans) * max(1, grid.vectors))
 
 
 def _locate(context, builder, signature, values):
@@ -158,21 +183,31 @@ def _locate(context, builder, signature, values):
             extent = context.make_helper(builder, kind, index)
             index, room = extent.start, builder.sub(extent.stop, extent.start)
             steps = [
-                (builder.add(offset, builder.mul(step, stride)), builder.icmp_signed("<", step, room) if kind.bounded else inside)
+                (
+                    builder.add(offset, builder.mul(step, stride)),
+                    builder.icmp_signed("<", step, room) if kind.bounded else inside,
+                )
                 for offset, inside in steps
                 for step in map(stride.type, range(kind.count))
             ]
         else:
             index = context.cast(builder, index, kind, types.intp)
         pointer = builder.gep(pointer, [builder.mul(index, stride)])
-    return [(builder.gep(pointer, [offset]), inside) for offset, inside in steps], kept + strides[len(kinds) :]
+    within_element = [context.get_constant(types.intp, LANES * vector) for vector in range(max(1, grid_type.vectors))]
+    places = [
+        (builder.gep(pointer, [builder.add(offset, extra)]), inside)
+        for offset, inside in steps
+        for extra in within_element
+    ]
+    return places, kept + strides[len(kinds) :]
 
 
 def _is_adjacent(grid, index):
     """Return whether the two vectors of each register follow each other in memory."""
     spans, last = [axis for axis in _indices(index) if isinstance(axis, Span)], _indices(index)[-1]
     is_checked = any(span.bounded for span in spans)
-    return grid.of_vectors and isinstance(last, Span) and last.count % 2 == 0 and not is_checked
+    spans_pairs = grid.vectors == 1 and isinstance(last, Span) and last.count % 2 == 0
+    return (grid.vectors == 2 or spans_pairs) and not is_checked
 
 
 def _register_pointers(builder, places, pack):
@@ -195,10 +230,12 @@ def _load(context, builder, signature, values):
         pointers = _register_pointers(builder, places, kind)
         return cgutils.pack_array(builder, [builder.load(pointer, align=4) for pointer in pointers])
 
+    start = context.make_helper(builder, signature.args[0], values[0]).data  # which is safe to read instead
+
     def vector(pointer, inside):
         if inside is not None:
-            return builder.select(inside, vector(builder.select(inside, pointer, first), None), constant(0.0))
-        if signature.args[0].of_vectors:
+            return builder.select(inside, vector(builder.select(inside, pointer, start), None), constant(0.0))
+        if signature.args[0].vectors:
             return builder.load(builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)
         return splat(builder, builder.load(pointer))
 
@@ -208,16 +245,16 @@ def _load(context, builder, signature, values):
 @lower_builtin(operator.setitem, Grid, types.Any, types.Any)
 def _store(context, builder, signature, values):
     places, _ = _locate(context, builder, signature, values)
-    if not signature.args[0].of_vectors:
+    if not signature.args[0].vectors:
         [(pointer, _)] = places
         builder.store(context.cast(builder, values[2], signature.args[2], types.float32), pointer)
         return
     pack = Pack(len(places))
-    registers = registers_of(context, builder, signature.args[2], values[2], pack)
+    stored = registers_of(context, builder, signature.args[2], values[2], pack)
     if _is_adjacent(*signature.args[:2]):
-        for pointer, register in zip(_register_pointers(builder, places, pack), registers, strict=True):
+        for pointer, register in zip(_register_pointers(builder, places, pack), stored, strict=True):
             builder.store(register, pointer, align=4)
         return
-    for (pointer, inside), vector in zip(places, separated(builder, registers), strict=True):
+    for (pointer, inside), vector in zip(places, separated(builder, stored), strict=True):
         with nullcontext() if inside is None else builder.if_then(inside):
             builder.store(vector, builder.bitcast(pointer, ir.PointerType(VECTOR)), align=4)

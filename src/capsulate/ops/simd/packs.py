@@ -1,4 +1,4 @@
-"""A pack is a few vectors held in registers. Numbers and packs of one broadcast against longer packs.
+"""A pack is a few vectors held in registers. Numbers and packs of one register broadcast against longer packs.
 
 With AVX-512 a register holds two vectors, unless the pack has an odd count.
 """
@@ -79,13 +79,14 @@ def _repeated(builder, vector, pack):
 
 
 def registers_of(context, builder, kind, value, pack=None):
-    """Return a pack or a number as a list of registers. A number or a pack of one is repeated to fill `pack`."""
+    """Return a pack or a number as a list of registers. A number or a single register is repeated to fill `pack`."""
     if isinstance(kind, Pack):
         registers = cgutils.unpack_tuple(builder, value, kind.register_count)
     else:
         registers = [splat(builder, context.cast(builder, value, kind, types.float32))]
-    is_single = not isinstance(kind, Pack) or kind.count == 1
-    return _repeated(builder, registers[0], pack) if pack and is_single else registers
+    if pack is None or len(registers) > 1:
+        return registers
+    return _repeated(builder, registers[0], pack) if registers[0].type == VECTOR else registers * pack.register_count
 
 
 def _on_registers(function):
@@ -112,7 +113,11 @@ def _elementwise(function, *names):
 
     def result(x, y):
         counts = {kind.count for kind in (x, y) if isinstance(kind, Pack)}
-        if counts and len(counts - {1}) <= 1 and all(isinstance(kind, (Pack, types.Number)) for kind in (x, y)):
+        if (
+            counts
+            and len(counts - {1, IN_A_REGISTER}) <= 1
+            and all(isinstance(kind, (Pack, types.Number)) for kind in (x, y))
+        ):
             return Pack(max(counts))
 
     def emit(context, builder, signature, values):
@@ -173,13 +178,13 @@ def zeros(_, count):
 
 @intrinsic
 def outer(_, x, y):
-    """Return every vector of x times every vector of y, with y running fastest. y has an even count."""
+    """Return every vector of x times every vector of y, with y running fastest. y fills whole registers."""
 
     def products(builder, xs, ys):
         rows = [zip(_repeated(builder, vector, y), ys, strict=True) for vector in separated(builder, xs)]
         return [_multiply(builder, *factors) for row in rows for factors in row]
 
-    return (Pack(x.count * y.count)(x, y), _on_registers(products)) if y.count % 2 == 0 else None
+    return (Pack(x.count * y.count)(x, y), _on_registers(products)) if y.count % IN_A_REGISTER == 0 else None
 
 
 @intrinsic
@@ -187,12 +192,6 @@ def times_each(_, x, y):
     """Return every register of x times every register of y, with y running fastest."""
     products = _on_registers(lambda builder, xs, ys: [_multiply(builder, x, y) for x in xs for y in ys])
     return Pack(x.count * y.register_count)(x, y), products
-
-
-@intrinsic
-def repeat(_, x, like):
-    """Return the one register of x, as often as `like` has registers."""
-    return like(x, like), _on_registers(lambda builder, xs, others: xs * len(others))
 
 
 @intrinsic
@@ -219,6 +218,22 @@ def _across_vectors(combine):
 
 fold = _across_vectors(_add)  # the sum of a pack's vectors
 fold_maximum = _across_vectors(_larger)
+
+
+@intrinsic
+def fold_like(_, x, like):
+    """Return the sum of a pack's elements, each of which is as long as `like`: a vector, or a register."""
+
+    def total(builder, registers, _):
+        register = reduce(partial(_add, builder), registers)
+        return [register if like.count > 1 else reduce(partial(_add, builder), separated(builder, [register]))]
+
+    return like(x, like), _on_registers(total)
+
+
+@intrinsic
+def zeros_like(_, x):
+    return x(x), _on_each_register(lambda builder, x: constant(0.0, x.type))
 
 
 def _across_lanes(combine):

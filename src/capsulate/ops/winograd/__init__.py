@@ -16,7 +16,7 @@ from capsulate.ops.winograd.fused import fused_convolution
 from capsulate.ops.winograd.moments import Moments, channel_moments
 
 _LEAST_CHANNELS, _MOST_CHANNELS = 24, 256  # Fewer would be mostly padding, and more would not fit the cache.
-_LEAST_PIXELS = 1024  # in a batch, to repay the transform of the weight
+_LEAST_PIXELS = 512  # in a batch, to repay the transform of the weight
 
 
 def suits_winograd(features: Tensor, weight: Tensor) -> bool:

@@ -1,8 +1,9 @@
-"""Launches the CPU kernels of the Winograd convolution, once for each piece of the input. Threads split the tiles."""
+"""Launches the CPU kernels of the Winograd convolution. Threads split the tiles."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Sequence
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional as F
@@ -17,34 +18,34 @@ _OF_THREE_TAPS = torch.tensor(
 _OF_TAPS = _OF_THREE_TAPS.kron(_OF_THREE_TAPS) / 24**2  # [36 points, 9 taps]
 
 
-@torch.autocast("cpu", enabled=False)
 def forward(weight: Tensor, scale: Tensor, shift: Tensor, *pieces: Tensor) -> Tensor:
-    outputs = weight.new_empty(*pieces[0].shape[:3], _padded_length(len(weight)))
-    for number, (features, taps, *affine) in enumerate(_padded_pieces(weight, scale, shift, pieces)):
-        arrays = flat(features, *affine, _at_points(taps), outputs)
-        _launch(cpu_kernels.forward, features, outputs, number > 0, *arrays)
+    _, taps, affine = _spread_out(weight, scale, shift, pieces)
+    padded, outputs = list(map(_padded, pieces)), weight.new_empty(*pieces[0].shape[:3], taps.shape[2])
+    _launch(cpu_kernels.forward, pieces, padded, padded, taps, flat(affine, _product(_OF_TAPS, taps), outputs))
     return outputs[..., : len(weight)].contiguous()
 
 
-@torch.autocast("cpu", enabled=False)
 def backward(d_outputs: Tensor, weight: Tensor, scale: Tensor, shift: Tensor, *pieces: Tensor) -> list[Tensor]:
     """Return the gradients of the weight, the scale, the shift and each piece."""
-    d_outputs, shares = _padded(d_outputs), _share_count(d_outputs)
-    d_taps, d_affine, d_pieces = [], [], []
-    for piece, (features, taps, *affine) in zip(pieces, _padded_pieces(weight, scale, shift, pieces), strict=True):
-        d_features = torch.empty_like(features)
-        d_points = taps.new_zeros(shares, len(_OF_TAPS), *taps.shape[1:])
-        sums = taps.new_zeros(shares, 2, taps.shape[1])
-        mirrored = _at_points(taps.flip(0).mT)  # with which the gradient is itself a convolution
-        arrays = flat(features, *affine, mirrored, d_outputs, d_features, d_points, sums)
-        _launch(cpu_kernels.backward, features, d_outputs, *arrays)
-        channels = piece.shape[-1]
-        d_taps.append((_OF_TAPS.T @ d_points.sum(0).flatten(1)).view_as(taps)[:, :channels, : len(weight)])
-        d_affine.append(sums.sum(0)[:, :channels])
-        d_pieces.append(d_features[..., :channels].contiguous())
-    d_weight = torch.cat(d_taps, 1).permute(2, 1, 0).contiguous().view_as(weight)
-    d_scale, d_shift = torch.cat(d_affine, 1)
-    return [d_weight, d_scale.clone(), d_shift.clone(), *d_pieces]
+    places, taps, affine = _spread_out(weight, scale, shift, pieces)
+    padded, shares = list(map(_padded, pieces)), _share_count(d_outputs)
+    d_padded = [torch.empty_like(piece) for piece in padded]
+    d_points, d_affine = taps.new_zeros(shares, len(_OF_TAPS), *taps.shape[1:]), taps.new_zeros(shares, *affine.shape)
+    mirrored = _product(_OF_TAPS, taps.flip(0).mT)
+    _launch(
+        cpu_kernels.backward,
+        pieces,
+        padded,
+        d_padded,
+        taps,
+        flat(affine, mirrored, _padded(d_outputs), d_points, d_affine),
+    )
+
+    d_taps = _product(_OF_TAPS.T, d_points.sum(0)).view_as(taps)[:, places, : len(weight)]
+    d_weight = d_taps.permute(2, 1, 0).contiguous().view_as(weight)
+    d_scale, d_shift = (gradient[places] for gradient in d_affine.sum(0))
+    d_pieces = [gradient[..., : piece.shape[3]].contiguous() for gradient, piece in zip(d_padded, pieces, strict=True)]
+    return [d_weight, d_scale, d_shift, *d_pieces]
 
 
 def warm_up(also_backward: bool) -> None:
@@ -54,15 +55,23 @@ def warm_up(also_backward: bool) -> None:
         backward(outputs, *inputs)
 
 
-def _padded_pieces(
-    weight: Tensor, scale: Tensor, shift: Tensor, pieces: tuple[Tensor, ...]
-) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor]]:
-    """Yield each piece with its taps [9, channels, outputs], its scale and its shift, padded as the kernels need."""
-    channels = [piece.shape[-1] for piece in pieces]
-    taps = _padded(weight.flatten(2).permute(2, 1, 0))
-    parts = zip(pieces, taps.split(channels, 1), scale.split(channels), shift.split(channels), strict=True)
-    for piece, own_taps, own_scale, own_shift in parts:
-        yield _padded(piece), _padded(own_taps.mT).mT, _padded(own_scale), _padded(own_shift)
+def _spread_out(
+    weight: Tensor, scale: Tensor, shift: Tensor, pieces: Sequence[Tensor]
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Lay the weight, the scale and the shift out for the padded pieces.
+
+    Returns:
+        Each channel's place among the padded ones, the taps [9, inputs, outputs], and the scale and shift [2, inputs].
+    """
+    inputs, places = 0, []
+    for piece in pieces:
+        places.append(np.arange(inputs, inputs + piece.shape[3]))
+        inputs += _padded_length(piece.shape[3])
+    indices = torch.from_numpy(np.concatenate(places))
+    taps, affine = weight.new_zeros(9, inputs, _padded_length(len(weight))), weight.new_zeros(2, inputs)
+    taps[:, indices, : len(weight)] = weight.flatten(2).permute(2, 1, 0)
+    affine[:, indices] = torch.stack([scale, shift])
+    return indices, taps, affine
 
 
 def _padded_length(channels: int) -> int:
@@ -75,9 +84,10 @@ def _padded(tensor: Tensor) -> Tensor:
     return F.pad(tensor, (0, missing)).contiguous() if missing else tensor
 
 
-def _at_points(taps: Tensor) -> Tensor:
-    """Return [36, inputs * outputs] for taps [9, inputs, outputs]."""
-    return _OF_TAPS @ taps.flatten(1)
+def _product(transform: Tensor, matrices: Tensor) -> Tensor:
+    """Return [len(transform), rows * columns], which mixes matrices [., rows, columns] along their first axis."""
+    with torch.autocast("cpu", enabled=False):
+        return transform @ matrices.flatten(1)
 
 
 def _tile_count(features: Tensor) -> int:
@@ -89,7 +99,19 @@ def _share_count(features: Tensor) -> int:
     return max(1, min(torch.get_num_threads(), _tile_count(features)))
 
 
-def _launch(kernel: Callable[..., bool], features: Tensor, outputs: Tensor, *arguments: object) -> None:
-    _, height, width, channels = features.shape
-    sizes = height, width, channels // LANES, outputs.shape[-1] // LANES
-    launch(kernel, _share_count(features), _tile_count(features), sizes, *arguments)
+def _launch(
+    kernel: Callable[..., bool],
+    pieces: Sequence[Tensor],
+    padded: Sequence[Tensor],
+    d_padded: Sequence[Tensor],
+    taps: Tensor,
+    arrays: Sequence[object],
+) -> None:
+    rows, offset = [], 0
+    for piece, features, gradient in zip(pieces, padded, d_padded, strict=True):
+        length = features.shape[3] // LANES
+        rows.append((features.data_ptr(), gradient.data_ptr(), piece.shape[3], length, offset))
+        offset += length
+    first = pieces[0]
+    sizes = *first.shape[1:3], taps.shape[1] // LANES, taps.shape[2] // LANES
+    launch(kernel, _share_count(first), _tile_count(first), sizes, np.array(rows, np.int64), *arrays)

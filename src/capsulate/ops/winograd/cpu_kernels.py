@@ -3,16 +3,20 @@
 A tile is 4×4 outputs. The 6×6 inputs under it are evaluated at 36 points, where the convolution is a matrix product
 for each point, and the products are interpolated back. A chunk of tiles takes these steps together, in the cache.
 Images are [N, H, W, vectors] and points [36, tiles, vectors]. Loops take `COLUMNS` vectors of channels at once.
+
+The input comes in pieces. `pieces` has a row for each: its address, that of its gradient, its channels, its length in
+vectors with the padding, and its first vector among those of all pieces.
 """
 
 import numpy as np
 
 from capsulate.ops.simd.compiler import inline, kernel
-from capsulate.ops.simd.grids import numbers, release, scratch, span, vectors
+from capsulate.ops.simd.grids import at_address, numbers, release, scratch, span, vectors
 from capsulate.ops.simd.packs import IN_A_REGISTER, LANES, maximum, outer, where_positive, zeros
 
 COLUMNS = 2 * IN_A_REGISTER
 _ROWS = 4 * IN_A_REGISTER  # of a matrix product at once
+_SUMS = _ROWS * COLUMNS
 _CHUNK = 32
 _HELD = _CHUNK + 1  # With one spare, the 36 points of a tile do not all fall into one set of the cache.
 
@@ -135,101 +139,136 @@ def interpolate_tile(points, tile, channels, between):
 
 
 @inline
-def multiply(points, weights, products, count, inputs, outputs):
-    """For each point, write points [count, inputs] @ weights [inputs, outputs]. The lengths are in vectors."""
-    left = numbers(points, (_HELD, inputs * LANES))
-    right, result = vectors(weights, (inputs * LANES, outputs)), vectors(products, (_HELD, outputs))
+def multiply(left, right, result, count, inner_length, length, adds):
+    """For each point, write or add left [count, inner_length] @ right [inner_length, `length` vectors]."""
     for point in range(36):
-        for vector in range(0, outputs, COLUMNS):
+        for vector in range(0, length, COLUMNS):
             columns = span(vector, COLUMNS)
             for row in range(0, count, _ROWS):
                 rows = span(row, _ROWS)
-                total = outer(left[point, rows, 0], right[point, 0, columns])
-                for inner in range(1, inputs * LANES):
+                total = result[point, rows, columns] if adds else zeros(_SUMS)
+                for inner in range(inner_length):
                     total += outer(left[point, rows, inner], right[point, inner, columns])
                 result[point, rows, columns] = total
 
 
 @inline
-def add_weight_gradient(points, d_products, d_weights, count, inputs, outputs):
-    """For each point, add pointsᵀ [inputs, count] @ d_products [count, outputs] to d_weights [inputs, outputs]."""
-    left, right = numbers(points, (_HELD, inputs * LANES)), vectors(d_products, (_HELD, outputs))
+def add_weight_gradient(points, d_products, d_weights, count, channels, length):
+    """For each point, add pointsᵀ [channels, count] @ d_products [count, `length` vectors] to d_weights."""
     for point in range(36):
-        for vector in range(0, outputs, COLUMNS):
+        for vector in range(0, length, COLUMNS):
             columns = span(vector, COLUMNS)
-            for row in range(0, inputs * LANES, _ROWS):
+            for row in range(0, channels, _ROWS):
                 rows = span(row, _ROWS)
                 total = d_weights[point, rows, columns]
                 for tile in range(count):
-                    total += outer(left[point, tile, rows], right[point, tile, columns])
+                    total += outer(points[point, tile, rows], d_products[point, tile, columns])
                 d_weights[point, rows, columns] = total
 
 
 @inline
-def new_scratch(owner, inputs, outputs):
-    """Return room for the points of the inputs and of the outputs, and for one tile between its two passes."""
-    of_inputs, of_outputs = scratch(owner, 6, (6, _HELD, inputs)), scratch(owner, 6, (6, _HELD, outputs))
-    return of_inputs, of_outputs, scratch(owner, 6, (6, COLUMNS))
+def by_tile(points, length):
+    """Return views of the same points: as [6, 6, tiles, vectors], and as [36, tiles] of vectors and of numbers."""
+    return (
+        vectors(points, (6, _HELD, length)),
+        vectors(points, (_HELD, length)),
+        numbers(points, (_HELD, length * LANES)),
+    )
+
+
+@inline
+def write_outputs(products, targets, sizes, first, count, between):
+    height, width, length = sizes
+    for tile in range(count):
+        image, top, left = locate(first + tile, height, width)
+        for vector in range(0, length, COLUMNS):
+            channels = span(vector, COLUMNS)
+            interpolate_tile(products, tile, channels, between)
+            for row in range(min(4, height - top)):
+                for column in range(min(4, width - left)):
+                    targets[image, top + row, left + column, channels] = between[row, column, span(0, COLUMNS)]
+
+
+@inline
+def write_gradients(products, images, d_images, sizes, affine, d_affine, first, count, between):
+    """Interpolate the gradient of the activated features, and pass it through ReLU, the shift and the scale."""
+    height, width, length = sizes
+    for tile in range(count):
+        image, top, left = locate(first + tile, height, width)
+        for vector in range(0, length, COLUMNS):
+            channels = span(vector, COLUMNS)
+            interpolate_tile(products, tile, channels, between)
+            scale, shift = affine[0][channels], affine[1][channels]
+            d_scale, d_shift = zeros(COLUMNS), zeros(COLUMNS)
+            for row in range(min(4, height - top)):
+                for column in range(min(4, width - left)):
+                    values = images[image, top + row, left + column, channels]
+                    gradient = where_positive(values * scale + shift, between[row, column, span(0, COLUMNS)])
+                    d_images[image, top + row, left + column, channels] = gradient * scale
+                    d_scale += gradient * values
+                    d_shift += gradient
+            d_affine[0][channels] += d_scale
+            d_affine[1][channels] += d_shift
+
+
+@inline
+def from_vector(pair, inputs, offset):
+    """Return the two rows of [2, `inputs` vectors], each from the vector `offset` on."""
+    rows = vectors(pair, (inputs, 1))
+    return vectors(rows[0, offset], ()), vectors(rows[1, offset], ())
 
 
 @kernel("3×3 convolutions")
-def forward(share, start, stop, sizes, adds, features, scale, shift, weights, results):
-    """Write the outputs of tiles start to stop or, if it `adds`, add them to what is there."""
+def forward(share, start, stop, sizes, pieces, scale_and_shift, weights, results):
+    """Write the outputs of tiles start to stop. `weights` is [36, all inputs, outputs]."""
     height, width, inputs, outputs = sizes
     owner = [np.empty(0, np.float32)]
-    points, products, between = new_scratch(owner, inputs, outputs)
-    images, targets = vectors(features, (height, width, inputs)), vectors(results, (height, width, outputs))
-    affine = vectors(scale, ()), vectors(shift, ())
+    of_inputs, between = scratch(owner, 36 * _HELD * pieces[:, 3].max()), scratch(owner, 6, (6, COLUMNS))
+    products, products_by_point, _ = by_tile(scratch(owner, 36 * _HELD * outputs), outputs)
     for first in range(start, stop, _CHUNK):
         count = min(_CHUNK, stop - first)
-        transform_inputs(images, (height, width, inputs), affine, first, count, between, points)
-        multiply(points, weights, products, count, inputs, outputs)
-        for tile in range(count):
-            image, top, left = locate(first + tile, height, width)
-            for vector in range(0, outputs, COLUMNS):
-                channels = span(vector, COLUMNS)
-                interpolate_tile(products, tile, channels, between)
-                for row in range(min(4, height - top)):
-                    for column in range(min(4, width - left)):
-                        result = between[row, column, span(0, COLUMNS)]
-                        if adds:
-                            result += targets[image, top + row, left + column, channels]
-                        targets[image, top + row, left + column, channels] = result
+        for piece in range(len(pieces)):
+            address, channels, length, offset = pieces[piece, 0], pieces[piece, 2], pieces[piece, 3], pieces[piece, 4]
+            images = vectors(at_address(address), (height, width, length))
+            points, _, points_as_numbers = by_tile(of_inputs, length)
+            affine = from_vector(scale_and_shift, inputs, offset)
+            transform_inputs(images, (height, width, length), affine, first, count, between, points)
+            own_weights = vectors(vectors(weights, (outputs,))[offset * LANES], (inputs * LANES, outputs))
+            multiply(points_as_numbers, own_weights, products_by_point, count, channels, outputs, offset > 0)
+        targets = vectors(results, (height, width, outputs))
+        write_outputs(products, targets, (height, width, outputs), first, count, between)
     release(owner)
 
 
 @kernel("the gradient of 3×3 convolutions")
-def backward(share, start, stop, sizes, features, scale, shift, mirrored, d_results, d_features, d_weights, d_affine):
-    """Write the features' gradient under tiles start to stop. Add those of weights, scale and shift to row `share`."""
+def backward(share, start, stop, sizes, pieces, scale_and_shift, mirrored, d_results, d_weights, d_scale_and_shift):
+    """Write the pieces' gradients under tiles start to stop. Add those of weights, scale and shift to row `share`.
+
+    `mirrored` [36, outputs, all inputs] are the weights with which the features' gradient is itself a convolution.
+    """
     height, width, inputs, outputs = sizes
     owner = [np.empty(0, np.float32)]
-    points, of_outputs, between = new_scratch(owner, inputs, outputs)
-    images, d_images = vectors(features, (height, width, inputs)), vectors(d_features, (height, width, inputs))
-    d_outputs, affine = vectors(d_results, (height, width, outputs)), (vectors(scale, ()), vectors(shift, ()))
-    own_d_weights = vectors(d_weights, (36, inputs * LANES, outputs))[share]
-    sums = vectors(d_affine, (2, inputs))[share]
+    of_inputs, between = scratch(owner, 36 * _HELD * pieces[:, 3].max()), scratch(owner, 6, (6, COLUMNS))
+    d_products, d_products_by_point, _ = by_tile(scratch(owner, 36 * _HELD * outputs), outputs)
+    d_points, _, d_points_as_numbers = by_tile(scratch(owner, 36 * _HELD * outputs), outputs)
+    d_outputs = vectors(d_results, (height, width, outputs))
+    own_d_weights = vectors(d_weights, (36 * inputs * LANES, outputs))[share]
+    own_d_affine = vectors(d_scale_and_shift, (2 * inputs,))[share]
     for first in range(start, stop, _CHUNK):
         count = min(_CHUNK, stop - first)
-        transform_inputs(images, (height, width, inputs), affine, first, count, between, points)
-        transform_gradients(d_outputs, (height, width, outputs), first, count, between, of_outputs)
-        add_weight_gradient(points, of_outputs, own_d_weights, count, inputs, outputs)
+        transform_gradients(d_outputs, (height, width, outputs), first, count, between, d_products)
+        transform_inputs(d_outputs, (height, width, outputs), None, first, count, between, d_points)
+        for piece in range(len(pieces)):
+            address, channels, length, offset = pieces[piece, 0], pieces[piece, 2], pieces[piece, 3], pieces[piece, 4]
+            shape = height, width, length
+            images, d_images = vectors(at_address(address), shape), vectors(at_address(pieces[piece, 1]), shape)
+            points, points_by_point, points_as_numbers = by_tile(of_inputs, length)
+            affine, d_affine = from_vector(scale_and_shift, inputs, offset), from_vector(own_d_affine, inputs, offset)
+            transform_inputs(images, shape, affine, first, count, between, points)
+            d_piece_weights = vectors(own_d_weights[offset * LANES], (inputs * LANES, outputs))
+            add_weight_gradient(points_as_numbers, d_products_by_point, d_piece_weights, count, channels, outputs)
 
-        transform_inputs(d_outputs, (height, width, outputs), None, first, count, between, of_outputs)
-        multiply(of_outputs, mirrored, points, count, outputs, inputs)
-        for tile in range(count):
-            image, top, left = locate(first + tile, height, width)
-            for vector in range(0, inputs, COLUMNS):
-                channels = span(vector, COLUMNS)
-                interpolate_tile(points, tile, channels, between)
-                d_scale, d_shift = zeros(COLUMNS), zeros(COLUMNS)
-                for row in range(min(4, height - top)):
-                    for column in range(min(4, width - left)):
-                        values = images[image, top + row, left + column, channels]
-                        shifted = values * affine[0][channels] + affine[1][channels]
-                        gradient = where_positive(shifted, between[row, column, span(0, COLUMNS)])
-                        d_images[image, top + row, left + column, channels] = gradient * affine[0][channels]
-                        d_scale += gradient * values
-                        d_shift += gradient
-                sums[0, channels] += d_scale
-                sums[1, channels] += d_shift
+            own_mirrored = vectors(vectors(mirrored, (1,))[offset], (outputs * LANES, inputs))
+            multiply(d_points_as_numbers, own_mirrored, points_by_point, count, outputs * LANES, length, False)
+            write_gradients(points, images, d_images, shape, affine, d_affine, first, count, between)
     release(owner)
