@@ -34,7 +34,7 @@ SMALL = {
     "efficient-capsnet": {"trunk_widths": (4, 6, 6, 32)},
     "aff-capsnet": {"trunk_widths": (6,), "types": (2,)},
 }
-QUICK = {**_SMALL_MATRIX, "epochs": 3, "batch_size": 16}
+QUICK = {**_SMALL_MATRIX, "epochs": 3, "batch_size": 16, "cross_fit": 0}
 _RESIDUAL = {"trunk": "residual", "trunk_widths": (3, 5, 9), "trunk_depth": 4, "trunk_strides": (1, 2, 1)}
 # Between them, every operation and every branch of the C, on sizes that fill no tile.
 LOWERED = {

@@ -13,6 +13,7 @@ from capsulate.data import Data, Dataset, announce
 from capsulate.errors import CapsulateError
 from capsulate.files import PathLike
 from capsulate.models.registry import with_backbone_argument
+from capsulate.options.parsing import parse_settings
 from capsulate.settings import choose_recipe, read_request
 from capsulate.settings.choosing import fetch_backbone
 from capsulate.settings.files import RECIPE_FILE
@@ -141,7 +142,8 @@ def sweep(
         settings: As for `train`. `seed` is the first seed, and `folds` cross-validates.
     """
     require(process_count() == 1, "A sweep starts its own processes. Use --jobs, not torchrun.")
-    require(not settings.get("cross_fit"), "A sweep compares on validation images. Give --folds, not --cross-fit.")
+    cross_fit = parse_settings({"cross_fit": settings.get("cross_fit")}).get("cross_fit")
+    require(not cross_fit, "A sweep compares on validation images. Give --folds, not --cross-fit.")
     grid = Grid(
         schedules=[iterations] if isinstance(iterations, str | int) else list(iterations),
         max_iterations=coerce("max_iterations", max_iterations, int | None),

@@ -64,7 +64,7 @@ def test_a_recipe_file_lies_over_the_preset_unless_it_asks_for_none(large_photos
     Path("mine.toml").write_text("epochs = 7")
     assert chosen(large_photos, "mine.toml") == chosen(large_photos, epochs=7)
     Path("mine.toml").write_text('epochs = 7\npreset = "none"')
-    own = {"data": str(large_photos), "size": (44, 44)}
+    own = {"data": str(large_photos), "size": (44, 44), "cross_fit": 5, "val_fraction": 0}
     assert chosen(large_photos, "mine.toml").to_dict() == chosen("sample", epochs=7).to_dict() | own
     assert not chosen("sample").changes_images
 

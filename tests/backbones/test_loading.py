@@ -55,7 +55,7 @@ def test_a_run_needs_no_network_no_cache_and_no_folder(on_backbone, photos, comm
     assert json.loads(command("evaluate", "run", photos, "--json").out)["accuracy"] == 1
     assert "Entropy by iteration" in Path(command("report", "run").out.strip()).read_text()
     assert "within" in command("export", "run", "--out", "model.onnx").out
-    assert command("train", photos, "--from", "run", "--epochs", 1, "--no-report").out.endswith("100.00%\n")
+    assert "Test accuracy: 100.00%" in command("train", photos, "--from", "run", "--epochs", 1, "--no-report").out
     assert hub.requests == []
 
 

@@ -15,7 +15,7 @@ from capsulate.models.linear_probe import Probe
 from capsulate.tasks import MULTICLASS
 from capsulate.training.trainer import Trainer
 
-IMAGES, TRAINING, PROBED = 87, 66, 1  # the last for the estimate of memory
+IMAGES, TRAINING, PROBED = 87, 72, 1  # the last for the estimate of memory
 
 
 @pytest.fixture
@@ -160,3 +160,26 @@ def test_folds_of_several_labels_pass_each_image_through_the_backbone_once_and_a
     for name, routes in ("normalized-2", True), ("attention-pooling", False):
         [explanation] = capsulate.explain(capsulate.load(f"study/{name}-seed0-fold1"), images[0])
         assert (explanation.routed is not None, explanation.grad_cam.max() <= 1) == (routes, True)
+
+
+def test_without_cross_fitting_the_features_still_show_the_wrong_labels(backbones):
+    images, labels = patterns(3, 30)
+    labels[[4, 27, 50]] = (labels[[4, 27, 50]] + 1) % 3
+    run = capsulate.train((images, labels), backbone=backbones / "resnet", cross_fit=0, epochs=1, report=False)
+    rows = [line.split(",") for line in (run.path / "suspects.csv").read_text().splitlines()[1:]]
+    assert {row[0] for row in rows[:3]} == {"train/4", "train/27", "train/50"}
+    assert len(rows) == 90 and {row[-1] for row in rows} == {"yes"}
+
+
+def test_a_backbone_rejects_by_the_direction_of_its_features(on_backbone):
+    classifier = capsulate.load(on_backbone)
+    known, noise = patterns(3, 40, seed=9)[0], np.random.default_rng(0).integers(0, 256, (20, 22, 22), dtype=np.uint8)
+    assert np.mean([answer.label is None for answer in classifier.predict(known, reject=True)]) < 0.15
+    assert all(answer.label is None for answer in classifier.predict(noise, reject=True))
+    with torch.no_grad():
+        features = classifier.model.forward_features(
+            classifier.preprocessing.to_input(torch.zeros(1, 1, 24, 24).byte())
+        )
+        short, long = (classifier.model.forward_head(factor * features).embeddings for factor in (1, 3))
+    distances = classifier.calibration.familiarity.distances_to_all
+    torch.testing.assert_close(distances(short), distances(long), rtol=1e-3, atol=0)

@@ -122,7 +122,7 @@ def test_a_class_of_several_units_is_never_all_in_one_fold():
     ("folder", "options", "cause"),
     [
         (".", {"val_fraction": 0.3}, "own validation split"),
-        ("train", {"group": "(.)", "val_fraction": 0}, "no effect"),
+        ("train", {"group": "(.)", "val_fraction": 0, "cross_fit": 0}, "no effect"),
         ("train", {"group": "("}, "no regular expression"),
         ("train", {"group": "(a)/"}, "finds nothing in b/0.png"),
     ],

@@ -122,7 +122,7 @@ def test_the_report_leads_with_the_test_split_and_loads_in_a_browser_without_err
             assert page.evaluate("document.documentElement.scrollWidth") <= width
         assert page.evaluate("[...document.images].filter(image => !image.naturalWidth).length") == 0
         assert page.locator("img[alt='Where the model looked']").count() > 1 and page.locator("i").count() == 0
-        assert page.locator("img[alt^='Colour key']").count() == page.locator(".gallery").count() > 0
+        assert page.locator("img[alt^='Colour key']").count() == page.locator(".gallery:not(.single)").count() > 0
         headings = page.locator("h2").all_inner_texts()
     assert not events
     assert headings[0] == "Metrics test split" and "Right answers validation split" in headings

@@ -31,7 +31,7 @@ def cluttered(count, seed):
 
 
 def test_the_peak_is_on_the_digit_and_depends_on_the_weights():
-    settings = {"trunk_widths": (8, 24, 32), "types": (4, 8), "padding": 1, "epochs": 4, "inset": 0, "report": False}
+    settings = {"trunk_widths": (8, 24, 32), "types": (4, 8), "padding": 1, "epochs": 4, "shift": 0, "report": False}
     classifier = capsulate.load(capsulate.train(cluttered(1200, 0)[:2], **settings))
     images, labels, boxes = cluttered(80, 1)
     trained = capsulate.explain(classifier, list(images))
@@ -69,7 +69,7 @@ def garments_on_white(split, count):
 
 @pytest.fixture(scope="module")
 def garment_classifier(tmp_path_factory):
-    settings = {"trunk_widths": (8, 16, 16), "types": (4, 8), "padding": 1, "epochs": 5, "batch_size": 16, "inset": 0}
+    settings = {"trunk_widths": (8, 16, 16), "types": (4, 8), "padding": 1, "epochs": 5, "batch_size": 16, "shift": 0}
     data = garments_on_white("train", 400)
     return capsulate.load(capsulate.train(data, out=tmp_path_factory.mktemp("run"), report=False, **settings))
 

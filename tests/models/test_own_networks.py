@@ -35,7 +35,7 @@ def test_the_documented_network_trains_resumes_sweeps_reports_and_exports(photos
     assert capsulate.load(run).model.options.maps == 16
     assert capsulate.load(run).export("mine.onnx") < 1e-3
 
-    settings = {"model": "mine", "maps": 4, "epochs": 2, "report": False}
+    settings = {"model": "mine", "maps": 4, "epochs": 2, "cross_fit": 0, "report": False}
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
         interrupt_after(patch, 4)
         capsulate.train(photos, out="stopped", **settings)

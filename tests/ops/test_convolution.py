@@ -6,7 +6,7 @@ import pytest
 import torch
 from torch.nn import functional as F
 
-from capsulate.ops import convolution, convolve, use_backend
+from capsulate.ops import convolution, convolve, internals, use_backend
 
 
 def results(function, features, weight, bias, stride):
@@ -16,7 +16,7 @@ def results(function, features, weight, bias, stride):
     return output, *torch.autograd.grad(output, leaves, gradient)
 
 
-@pytest.mark.parametrize(("window", "stride"), [(9, 2), (5, 1), (7, 1), (8, 2), (10, 3), (13, 2)])
+@pytest.mark.parametrize(("window", "stride"), [(9, 2), (5, 2), (5, 1), (7, 1), (8, 2), (10, 3), (13, 2)])
 @pytest.mark.parametrize(("height", "width"), [(20, 20), (28, 15), (13, 24), (41, 13)])
 def test_outputs_and_gradients(height, width, window, stride):
     torch.manual_seed(0)
@@ -40,3 +40,13 @@ def test_only_large_float32_batches_on_the_cpu_backend_take_it():
         assert not fast.called
         assert convolve(features, weight, None, 2).shape == (32, 1, 6, 6)
         assert fast.called
+
+
+def test_the_product_for_amd_processors_gives_the_same():
+    torch.manual_seed(0)
+    inputs = torch.randn(2, 5, 20, 20), torch.randn(3, 5, 9, 9), torch.randn(3)
+    found = []
+    for is_amd in False, True:
+        with mock.patch.object(internals, "prefers_onednn", return_value=is_amd):
+            found.append(results(convolution.toom_cook, *inputs, 2))
+    torch.testing.assert_close(*found, rtol=1e-3, atol=2e-3)

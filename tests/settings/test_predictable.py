@@ -145,7 +145,7 @@ def test_the_order_of_a_sweeps_variants_changes_no_run(manifests):
     [
         ("named", {}, "default-matrix, because this is a known dataset"),
         ("small", {}, "default-own-images, because these are small images of your own (about 22 pixels a side)"),
-        ("large", {"model": "cnn"}, "default-linear-probe, because these are large images"),
+        ("large", {"model": "cnn"}, "default-linear-probe, because these images of your own are large"),
         ("large", {"trunk": "plain"}, "default-photos, because the images are large (about 100 pixels a side) and a"),
         ("many", {}, "default-many-images with default-own-images, because there are 25,200 small images"),
     ],
@@ -164,7 +164,7 @@ def test_only_a_recipe_that_states_a_format_or_lies_in_a_run_is_taken_for_an_old
         "margin=0\nval_fraction=0.1\nseed=0\nbalance=false\ndecay_steps=0\nplateau=0\nbackend='auto'\ncompile=false"
     )
     Path("recipe.toml").write_text(every_key_of_a_run)
-    assert Recipe.of(read_recipe("recipe.toml")) == Recipe()
+    assert Recipe.of(read_recipe("recipe.toml")) == Recipe(val_fraction=0.1)
     Path("recipe.toml").write_text(f"format = 1\n{every_key_of_a_run}")
     assert Recipe.of(read_recipe("recipe.toml")) == Recipe(as_is=True, read_as_format=2, priors="data")
     Path("recipe.toml").write_text("format = 99")
@@ -175,6 +175,6 @@ def test_only_a_recipe_that_states_a_format_or_lies_in_a_run_is_taken_for_an_old
 def test_a_stored_recipe_states_its_format_and_takes_nothing_from_a_preset(trained):
     text = (trained.path / "recipe.toml").read_text()
     assert text.startswith("format = 3\n")
-    Path("copy.toml").write_text(text.replace("inset = 0.25\n", ""))
+    Path("copy.toml").write_text(text.replace("shift = 0.08\n", ""))
     np.savez("other.npz", *patterns(3, 4))
-    assert chosen("other.npz", "copy.toml").inset == 0
+    assert chosen("other.npz", "copy.toml").shift == 0

@@ -40,7 +40,7 @@ def test_a_frozen_module_sees_each_image_once_however_many_epochs(photos):
     def images_seen(epochs):
         frozen, sizes = module().requires_grad_(False), []
         frozen.register_forward_hook(lambda _, inputs, __: sizes.append(len(inputs[0])))
-        run = capsulate.train(photos, backbone=frozen, inset=0, **ON_A_MODULE | {"epochs": epochs})
+        run = capsulate.train(photos, backbone=frozen, shift=0, **ON_A_MODULE | {"epochs": epochs})
         return sum(sizes), run
 
     (few, _), (many, run) = images_seen(1), images_seen(12)

@@ -15,6 +15,7 @@ from capsulate.settings.files import read_recipe
 from capsulate.settings.merging import model_defaults
 
 _PHOTOGRAPH_SIDE = 96  # well above a thumbnail
+_LEAST_SIDE_FOR_A_BACKBONE = 32  # from which it was the better on every set of benchmarks/backbone_rule.py
 _LARGEST_BACKBONE_SIDE = 896
 _MANY_IMAGES = 25_000
 
@@ -53,8 +54,9 @@ def choose_preset(facts: DataFacts, asked: Settings) -> Preset:
     if model not in HEADS:
         return Preset(f"default-{model}", f"{model} has the same defaults for all data", ())
     obstacle = _obstacle_to_a_backbone(facts, asked, HEADS[model]) if backbone == "auto" else "--backbone is none"
-    if is_own and is_large and not obstacle:
-        return _on_backbone(model, DEFAULT_BACKBONE, f"these are large images of your own ({size})")
+    suits_a_backbone = is_own and facts.side >= _LEAST_SIDE_FOR_A_BACKBONE
+    if suits_a_backbone and not obstacle:
+        return _on_backbone(model, DEFAULT_BACKBONE, f"these images of your own are large enough for it ({size})")
 
     if not is_adaptive:
         return Preset(f"default-{model}", "the recipe or the model to start from decides", (), fits_strides=False)
@@ -65,10 +67,13 @@ def choose_preset(facts: DataFacts, asked: Settings) -> Preset:
         return Preset("default-photos", f"the images are large ({size}) and {obstacle}", (photos,), side=side)
     is_many = facts.training_images >= _MANY_IMAGES and not (is_large or facts.is_redrawn)
     count = f"{facts.training_images:,}"
+    aside = f" and {obstacle}" if suits_a_backbone else ""
     if is_own and is_many:
-        return _of_recipes(f"there are {count} small images of your own", "default-many-images", "default-own-images")
+        return _of_recipes(
+            f"there are {count} small images of your own{aside}", "default-many-images", "default-own-images"
+        )
     if is_own:
-        return _of_recipes(f"these are small images of your own ({size})", "default-own-images")
+        return _of_recipes(f"these are small images of your own ({size}){aside}", "default-own-images")
     if is_many:
         return _of_recipes(f"there are {count} small training images", "default-many-images")
     return Preset(f"default-{model}", f"this is a known dataset, with {count} training images", ())

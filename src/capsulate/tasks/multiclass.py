@@ -29,12 +29,12 @@ class Multiclass(Task):
     def fit(self, logits: Tensor, labels: Tensor) -> Curve:
         """Find the temperature at which the softmax has the least cross-entropy.
 
-        The labels are smoothed as if one more image had gone wrong, or a faultless split would drive it to zero.
+        The labels are smoothed as if half an image more had gone wrong, or a faultless split would drive it to zero.
         """
         from scipy.optimize import brentq
 
         logits, classes = logits.cpu().double(), logits.shape[1]
-        doubt = 1 / (len(labels) + 2)
+        doubt = 0.5 / (len(labels) + 1)
         targets = (1 - doubt) * F.one_hot(labels.cpu(), classes).double() + doubt / classes
 
         def overconfidence(log_temperature: float) -> float:

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from capsulate.data import Split
 from capsulate.errors import CapsulateError
 from capsulate.models import Model, ModelOutput, Targets
-from capsulate.ops import backend_for, record_backends
+from capsulate.ops import BackendRecord, backend_for, record_backends
 from capsulate.tasks import Task
 from capsulate.training.budget import require_room_for_step
 from capsulate.training.devices import autocast, choose_device, seed_generators
@@ -45,7 +45,8 @@ class Objective(nn.Module):
 class Trainer:
     """Nothing in a step waits for the device. Build and use it inside `backend_of(plan.recipe)`."""
 
-    def __init__(self, plan: Plan, distributed: Distributed) -> None:
+    def __init__(self, plan: Plan, distributed: Distributed, routing: BackendRecord | None = None) -> None:
+        """`routing` is that of a trainer of the same network, which has then already shown that a step fits."""
         recipe, train = plan.recipe, plan.dataset.train
         assert recipe.epochs and recipe.batch_size
         self.plan, self.distributed, self.device = plan, distributed, choose_device(recipe)
@@ -57,9 +58,11 @@ class Trainer:
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
         self.model = plan.model.to(self.device)
-        # Estimating the memory takes a trial pass, which also shows on which backends this model really routes.
-        with record_backends() as self.routing:
-            require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / processes))
+        if routing is None:
+            # Estimating the memory takes a trial pass, which also shows on which backends this model really routes.
+            with record_backends() as routing:
+                require_room_for_step(self.model, math.ceil(min(recipe.batch_size, len(train)) / processes))
+        self.routing = routing
         self.backend = "+".join(sorted(self.routing.backends)) or backend_for(self.device)
 
         self.image_loader = ImageLoader(plan, self.device, distributed)
