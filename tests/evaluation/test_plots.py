@@ -6,6 +6,7 @@ from itertools import combinations
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import confusion_matrix
 
 from capsulate import Evaluation
 from capsulate.data import Split
@@ -50,3 +51,10 @@ def test_class_names_are_whole_and_cover_nothing(classes, monkeypatch):
     texts = {plot.name: plot.content for plot in plots.plots(evaluation.predictions, evaluation.measurements, "png")}
     for plot in ["confusion", "roc", "precision-recall"] if len(classes) <= 12 else ["confusion"]:
         assert all(name.replace(" ", "") in texts[plot] for name in classes)
+
+
+def test_the_curves_count_as_scikit_learn_does():
+    random = np.random.default_rng(0)
+    y_true, probabilities = random.random(60) < 0.3, random.random(60).round(1)
+    counts = [confusion_matrix(y_true, probabilities >= limit)[::-1, 1] for limit in np.unique(probabilities)[::-1]]
+    np.testing.assert_array_equal(np.transpose(plots._counts_by_threshold(y_true, probabilities)), counts)

@@ -111,12 +111,19 @@ def _name_rows_and_columns(figure: Figure, axes: Axes, classes: Sequence[str]) -
     _add_key(figure, [f"{number}: {name}" for number, name in enumerate(names)])
 
 
-def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
-    from sklearn.metrics import roc_curve
+def _counts_by_threshold(y_true: Array, probabilities: Array) -> tuple[Array, Array]:
+    """Return the true and the false positives at each distinct probability, from the highest down.
 
+    scikit-learn has both curves, but takes longer to import than a report takes to draw them.
+    """
+    _, ranks = np.unique(-probabilities, return_inverse=True)
+    return np.bincount(ranks, y_true).cumsum(), np.bincount(ranks, ~y_true).cumsum()
+
+
+def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
     def curve(y_true: Array, probabilities: Array) -> tuple[Array, Array]:
-        false_positive_rate, true_positive_rate, _ = roc_curve(y_true, probabilities)
-        return false_positive_rate, true_positive_rate
+        true_positives, false_positives = _counts_by_threshold(y_true, probabilities)
+        return np.append(0, false_positives / false_positives[-1]), np.append(0, true_positives / true_positives[-1])
 
     figure, axes = _new_figure()
     _draw_diagonal(axes)
@@ -127,11 +134,10 @@ def _roc(predictions: Predictions, measurements: Measurements) -> Figure:
 
 
 def _precision_recall(predictions: Predictions, measurements: Measurements) -> Figure:
-    from sklearn.metrics import precision_recall_curve
-
     def curve(y_true: Array, probabilities: Array) -> tuple[Array, Array]:
-        precision, recall, _ = precision_recall_curve(y_true, probabilities, drop_intermediate=True)
-        return recall, precision
+        true_positives, false_positives = _counts_by_threshold(y_true, probabilities)
+        precision = true_positives / (true_positives + false_positives)
+        return np.append(true_positives[::-1] / true_positives[-1], 0), np.append(precision[::-1], 1)
 
     figure, axes = _new_figure()
     lines = _draw_curves(axes, predictions, curve, drawstyle="steps-post")

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from capsulate.nn.norm import BatchNorm
 from capsulate.ops.internals import has_hooks, is_transformed
-from capsulate.ops.winograd import Moments, activate_and_convolve, channel_moments, suits_winograd
+from capsulate.ops.moments import Moments, channel_moments
+from capsulate.ops.winograd import activate_and_convolve, suits_winograd
 
 
 def in_fastest_layout(features: Tensor) -> Tensor:
@@ -43,12 +44,11 @@ class PreActivated(nn.Sequential):
 
     def can_fuse(self, features: Tensor) -> bool:
         """The kernel cannot stand in for a layer that a user has replaced or hooked."""
-        if [type(layer) for layer in self] != [BatchNorm, nn.ReLU, nn.Conv2d]:
+        if [type(layer) for layer in self] != [BatchNorm, nn.ReLU, nn.Conv2d] or any(map(has_hooks, self)):
             return False
         convolution = cast(nn.Conv2d, self[2])
-        return (
-            convolution.bias is None and suits_winograd(features, convolution.weight) and not any(map(has_hooks, self))
-        )
+        is_as_built = (convolution.kernel_size, convolution.stride, convolution.padding) == ((3, 3), (1, 1), (1, 1))
+        return is_as_built and convolution.bias is None and suits_winograd(features, convolution.weight)
 
     def fused(self, pieces: list[Tensor], moments: list[Moments]) -> Tensor:
         """Return the outputs for pieces [N, channels, H, W], as if they were joined. Training needs their `moments`."""

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from capsulate.ops.internals import BatchNormBase
-from capsulate.ops.winograd import Moments
+from capsulate.ops.moments import Moments
 
 
 class BatchNorm(BatchNormBase):
@@ -12,6 +12,14 @@ class BatchNorm(BatchNormBase):
 
     def _check_input_dim(self, input: Tensor) -> None:
         pass
+
+    def _track(self, moments: Moments, count: int) -> None:
+        """Move the running statistics, as `forward` does, by a batch's moments of `count` values a channel."""
+        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
+        self.num_batches_tracked += 1
+        momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
+        self.running_mean.lerp_(moments.mean.detach(), momentum)
+        self.running_var.lerp_(moments.variance.detach() * (count / (count - 1)), momentum)
 
     def scale_and_shift(self, moments: Moments | None, count: int) -> tuple[Tensor, Tensor]:
         """Return the map [C] and [C] that `forward` applies, for a kernel that applies it itself.
@@ -21,11 +29,7 @@ class BatchNorm(BatchNormBase):
         assert self.running_mean is not None and self.running_var is not None
         mean, variance = moments or (self.running_mean, self.running_var)
         if moments:
-            assert self.num_batches_tracked is not None
-            self.num_batches_tracked += 1
-            momentum = 1 / int(self.num_batches_tracked) if self.momentum is None else self.momentum
-            self.running_mean.lerp_(mean.detach(), momentum)
-            self.running_var.lerp_(variance.detach() * (count / (count - 1)), momentum)
+            self._track(moments, count)
         scale = self.weight * (variance + self.eps).rsqrt()
         return scale, self.bias - mean * scale
 

@@ -76,6 +76,13 @@ def backend_for(device: torch.device, dtype: torch.dtype = torch.float32) -> Bac
     return "reference" if known_failure(backend) else backend
 
 
+def can_use_cpu_kernels(features: Tensor) -> bool:
+    """Return whether an ordinary layer may run on a CPU kernel. Unlike routing, it does not under a compiler."""
+    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed():
+        return False
+    return features.is_cpu and backend_for(features.device, features.dtype) == "cpu"
+
+
 def _preferred(device: torch.device, dtype: torch.dtype) -> tuple[Backend, str]:
     """Return the backend for such tensors, and the reason if that is a fallback."""
     requested, kind = _state.requested, device.type

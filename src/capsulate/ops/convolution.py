@@ -16,8 +16,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional as F
 
-from capsulate.ops.backend import backend_for
-from capsulate.ops.internals import add_product, is_transformed
+from capsulate.ops.backend import can_use_cpu_kernels
+from capsulate.ops.internals import add_product
 
 _MOST_POINTS = 10  # the rounding error is then 1e-5, and grows threefold with each point
 _LEAST_TAPS = 3  # fewer save less than the transforms cost
@@ -26,19 +26,14 @@ _LEAST_OUTPUTS = 768  # positions in a batch, to repay the transform of the weig
 
 def convolve(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Return `conv2d` of features [N, C, H, W] with weight [maps, C, k, k], without padding."""
-    if _is_for_the_cpu_backend(features) and features.ndim == 4:
+    is_float32 = features.dtype == torch.float32 and not torch.is_autocast_enabled("cpu")
+    if can_use_cpu_kernels(features) and is_float32 and features.ndim == 4:
         window = weight.shape[-1]
         rows, columns = ((side - window) // stride + 1 for side in features.shape[2:])
         is_worth_it = len(features) * rows * columns >= _LEAST_OUTPUTS and rows >= 4
         if is_worth_it and _LEAST_TAPS <= -(-window // stride) <= _MOST_POINTS - 3:
             return toom_cook(features, weight, bias, stride)
     return F.conv2d(features, weight, bias, stride)
-
-
-def _is_for_the_cpu_backend(features: Tensor) -> bool:
-    if torch.compiler.is_compiling() or torch.is_autocast_enabled("cpu") or features.dtype != torch.float32:
-        return False
-    return features.is_cpu and not is_transformed() and backend_for(features.device) == "cpu"
 
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:

@@ -9,11 +9,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from capsulate.ops.backend import backend_for
-from capsulate.ops.internals import is_transformed
+from capsulate.ops.backend import can_use_cpu_kernels
 from capsulate.ops.trials import failure_in_trial
 from capsulate.ops.winograd.fused import fused_convolution
-from capsulate.ops.winograd.moments import Moments, channel_moments
 
 _LEAST_CHANNELS, _MOST_CHANNELS = 24, 256  # Fewer would be mostly padding, and more would not fit the cache.
 _LEAST_PIXELS = 512  # in a batch, to repay the transform of the weight
@@ -21,15 +19,12 @@ _LEAST_PIXELS = 512  # in a batch, to repay the transform of the weight
 
 def suits_winograd(features: Tensor, weight: Tensor) -> bool:
     """Return whether the kernel can take features [N, C, H, W] for this weight, and is the quicker way."""
-    if torch.compiler.is_compiling() or torch.jit.is_tracing() or is_transformed() or features.ndim != 4:
+    if not can_use_cpu_kernels(features) or features.ndim != 4 or weight.dtype != torch.float32:
         return False
     images, channels, height, width = features.shape
     is_worth_it = images * height * width >= _LEAST_PIXELS and min(height, width) > 2
     fits = _LEAST_CHANNELS <= len(weight) <= _MOST_CHANNELS and channels <= _MOST_CHANNELS
-    is_float32_on_a_cpu = features.is_cpu and weight.dtype == torch.float32
-    if not (is_worth_it and fits and is_float32_on_a_cpu and backend_for(features.device) == "cpu"):
-        return False
-    return not failure_in_trial("winograd", "cpu", torch.is_grad_enabled())
+    return is_worth_it and fits and not failure_in_trial("winograd", "cpu", torch.is_grad_enabled())
 
 
 def activate_and_convolve(pieces: Sequence[Tensor], scale: Tensor, shift: Tensor, weight: Tensor) -> Tensor:
