@@ -1,8 +1,9 @@
 """Time this checkout against a git revision, on two threads, and print the table of docs/performance.md.
 
-    python benchmarks/compare.py e7fe2d0
+    python benchmarks/compare.py f1e61d1
 
 The sides take turns, since a shared machine's speed drifts. A ratio is the median over turns, with their range.
+Whole commands have default settings, and another seed in each turn. CAPSULATE_DATA has to hold trashnet/.
 """
 
 import argparse
@@ -10,24 +11,26 @@ import compileall
 import io
 import json
 import os
+import shutil
 import statistics
 import subprocess
 import sys
 import tarfile
 import time
-import tomllib
 from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import product
 from pathlib import Path
-from tempfile import TemporaryDirectory, mkdtemp
+from tempfile import TemporaryDirectory, TemporaryFile, mkdtemp
 from typing import Any
 
+import torch
 from PIL import Image
 
 ROOT = Path(__file__).resolve().parents[1]
 THREADS = 2
 VECTOR_MODELS = "capsnet", "residual-capsnet", "dcnet", "dcnet++"
+VECTOR_STEPS = ("residual-capsnet", 100, 1, 28), ("dcnet", 32, 1, 28), ("dcnet++", 32, 3, 32)
 
 Times = list[float]
 
@@ -39,6 +42,7 @@ class Side:
         compileall.compile_dir(source, quiet=1)  # as installing does
         self.environment = os.environ | {"PYTHONPATH": str(source), "OMP_NUM_THREADS": str(THREADS)}
         self.source, self.scratch, self.metrics = source, scratch, dict[str, list[dict[str, Any]]]()
+        self.peak_megabytes, self.output, self.last_run = 0.0, "", Path()
 
     @cached_property
     def _worker(self) -> "subprocess.Popen[str]":
@@ -51,21 +55,26 @@ class Side:
         return float(self._worker.stdout.readline())
 
     def python(self, *arguments: str | Path) -> float:
-        start = time.perf_counter()
-        done = subprocess.run([sys.executable, *arguments], env=self.environment, capture_output=True, text=True)
-        if done.returncode:
-            sys.exit(done.stderr)
-        return time.perf_counter() - start
-
-    def train(self, arguments: str) -> float:
-        """The time of the whole command."""
-        out = Path(mkdtemp(dir=self.scratch))
-        seconds = self.python("-m", "capsulate", "train", *arguments.split(), "--precision", "float32", "--out", out)
-        self.metrics.setdefault(arguments, []).append(json.loads((out / "metrics.json").read_text()))
+        """Return the time of a whole process, and keep its peak memory and its output."""
+        with TemporaryFile("w+") as output, TemporaryFile("w+") as errors:
+            start = time.perf_counter()
+            process = subprocess.Popen([sys.executable, *arguments], env=self.environment, stdout=output, stderr=errors)
+            _, status, usage = os.wait4(process.pid, 0)
+            seconds = time.perf_counter() - start
+            output.seek(0)
+            errors.seek(0)
+            if status:
+                sys.exit(errors.read())
+            self.peak_megabytes, self.output = usage.ru_maxrss / 1e3, output.read()
         return seconds
 
-    def recipe(self, name: str) -> dict[str, Any]:
-        return tomllib.loads((self.source / f"capsulate/training/recipes/{name}.toml").read_text(encoding="utf-8"))
+    def train(self, arguments: str) -> float:
+        """Return the time of the whole command, with the next seed."""
+        self.last_run, earlier = Path(mkdtemp(dir=self.scratch)), self.metrics.setdefault(arguments, [])
+        words = *arguments.split(), "--seed", str(len(earlier)), "--out", self.last_run
+        seconds = self.python("-m", "capsulate", "train", *words)
+        earlier.append(json.loads((self.last_run / "metrics.json").read_text()) | {"megabytes": self.peak_megabytes})
+        return seconds
 
     def reported(self, arguments: str, key: str) -> Times:
         return [metrics[key] for metrics in self.metrics[arguments]]
@@ -97,14 +106,70 @@ def row(title: str, first: Times, second: Times) -> str:
     return f"| {title} | {' | '.join(cells)} | {statistics.median(each):.2f} ({min(each):.2f} to {max(each):.2f}) |"
 
 
+def outcome(old: Side, new: Side, arguments: str) -> str:
+    """Return a row for the test accuracy of each seed, and one for the peak memory."""
+    accuracies = (
+        ", ".join(f"{value:.2%}" for value in side.reported(arguments, "test_accuracy")) for side in (old, new)
+    )
+    return f"| Its test accuracy | {' | '.join(accuracies)} | |\n" + memory_row(
+        *(max(side.reported(arguments, "megabytes")) for side in (old, new))
+    )
+
+
+def memory_row(before: float, now: float) -> str:
+    return f"| Its peak memory | {before:,.0f} MB | {now:,.0f} MB | {before / now:.2f} |"
+
+
+def photographs(old: Side, new: Side, turns: int) -> Iterator[str]:
+    data = Path(os.environ["CAPSULATE_DATA"]) / "trashnet"
+    for side in old, new:  # which downloads the backbone, and compiles the kernels
+        side.python("-m", "capsulate", "train", few_images(side, data, 2), "--out", mkdtemp(dir=side.scratch))
+    before, now = in_turns(turns, *(partial(side.train, str(data)) for side in (old, new)))
+    yield row("`train trashnet`: revision / now", before, now)
+    yield outcome(old, new, str(data))
+    script = new.python(ROOT / "benchmarks/short_script.py", data)
+    yield row(f"A short script, once, to {float(new.output):.2%} / `train trashnet` now", [script], now[-1:])
+
+    files = sorted(data.glob("train/*/*"))[::3][:500]
+    commands = (partial(side.python, "-m", "capsulate", "predict", side.last_run, *files) for side in (old, new))
+    yield row("`predict` on 500 photographs: revision / now", *in_turns(turns, *commands))
+    yield memory_row(old.peak_megabytes, new.peak_megabytes)
+
+
+def small_data(old: Side, new: Side, turns: int) -> Iterator[str]:
+    for count in 5, 20, 100:
+        folder = few_images(new, Path(os.environ["CAPSULATE_DATA"]) / "trashnet", count)
+        times = in_turns(turns, *(partial(side.train, str(folder)) for side in (old, new)))
+        yield row(f"`train` on {count} images of each class of it: revision / now", *times)
+
+
+def few_images(side: Side, data: Path, count: int) -> Path:
+    """Return a new folder with the first training images of each class."""
+    folder = Path(mkdtemp(dir=side.scratch))
+    for group in (data / "train").iterdir():
+        (folder / group.name).mkdir()
+        for file in sorted(group.iterdir())[:count]:
+            shutil.copy(file, folder / group.name)
+    return folder
+
+
 def steps(old: Side, new: Side, turns: int) -> Iterator[str]:
-    for variant in "normalized", "hasani":
-        times = in_turns(5 * turns, *(partial(side.work, "step", variant) for side in (old, new)))
-        yield row(f"`{variant}` 212 step: revision / now", *times)
-    sides = partial(old.work, "step", "plain"), *(partial(new.work, "step", name) for name in ("normalized", "hasani"))
-    plain, normalized, hasani = in_turns(2 * turns, *sides)
-    yield row("Step: plain PyTorch / `normalized`", plain, normalized)
-    yield row("Step: plain PyTorch / `hasani`", plain, hasani)
+    for batch, side_length, classes in (128, 24, 10), (16, 40, 62):
+        sides = (partial(side.work, "step", "normalized", batch, side_length, classes) for side in (old, new))
+        title = f"`matrix` step, {batch} images of {side_length}×{side_length}, {classes} classes: revision / now"
+        yield row(title, *in_turns(5 * turns, *sides))
+    sides = partial(old.work, "step", "plain"), partial(new.work, "step", "normalized")
+    yield row("The first of those: plain PyTorch / now", *in_turns(turns, *sides))
+
+
+def vector_steps(old: Side, new: Side, turns: int) -> Iterator[str]:
+    """Where bfloat16 would only be emulated, it is left out."""
+    for name, batch, channels, length in VECTOR_STEPS:
+        for in_bfloat16 in [False, True] if torch.cpu.get_capabilities().get("avx512_bf16") else [False]:
+            work = "vector_step", name, batch, channels, length
+            times = in_turns(3 * turns, partial(old.work, *work, False), partial(new.work, *work, in_bfloat16))
+            now = "now in bfloat16" if in_bfloat16 else "now"
+            yield row(f"`{name}` step, {batch} images of {length}×{length}: revision / {now}", *times)
 
 
 def threads(old: Side, new: Side, turns: int) -> Iterator[str]:
@@ -117,13 +182,10 @@ def threads(old: Side, new: Side, turns: int) -> Iterator[str]:
 def epoch(old: Side, new: Side, turns: int) -> Iterator[str]:
     matrix, cnn = "fashion-mnist --epochs 1", "fashion-mnist --epochs 1 --model cnn --no-report"
     assert old.default_run and new.default_run
-    times = in_turns(turns, *(partial(side.train, line) for line, side in product((matrix, cnn), (old, new))))
-    scores = " / ".join(f"{side.reported(matrix, 'test_accuracy')[0]:.2%}" for side in (old, new))
-    yield row(f"`train {matrix}`, to {scores}: revision / now", *times[:2])
-    for name, side in ("in the revision", old), ("now", new):
-        training = (side.reported(line, "train_seconds") for line in (matrix, cnn))
-        yield row(f"Its training {name}: `matrix` / `cnn`", *training)
-    yield row("Training of `cnn`: revision / now", *(side.reported(cnn, "train_seconds") for side in (old, new)))
+    times = in_turns(turns, partial(old.train, matrix), partial(new.train, matrix), partial(new.train, cnn))
+    yield row(f"`train {matrix}`: revision / now", *times[:2])
+    yield outcome(old, new, matrix)
+    yield row("Its training now: `matrix` / `cnn`", *(new.reported(line, "train_seconds") for line in (matrix, cnn)))
 
 
 def prediction(old: Side, new: Side, turns: int) -> Iterator[str]:
@@ -149,20 +211,9 @@ def vectors(old: Side, new: Side, turns: int) -> Iterator[str]:
         yield row(f"`{name}` {work}, at its worst batch of {worst}: reference / default", *times[worst])
 
 
-def accuracy(old: Side, new: Side, turns: int) -> Iterator[str]:
-    """Whole runs could not take turns, so one epoch of each counts for as many as its recipe has."""
-    recipes = {old: "best-fashion-mnist", new: "quick-fashion-mnist"}
-    lines = {side: f"--recipe {name} --epochs 1 --no-report" for side, name in recipes.items()}
-    assert old.default_run and new.default_run
-    in_turns(turns, *(partial(side.train, line) for side, line in lines.items()))
-    times = (
-        [seconds * side.recipe(name)["epochs"] for seconds in side.reported(lines[side], "train_seconds")]
-        for side, name in recipes.items()
-    )
-    yield row("Training: the revision's `best-fashion-mnist` / `quick-fashion-mnist`", *times)
-
-
-PARTS = {part.__name__: part for part in (steps, threads, epoch, prediction, vectors, accuracy)}
+PARTS = {
+    part.__name__: part for part in (photographs, small_data, steps, vector_steps, epoch, threads, prediction, vectors)
+}
 
 
 def source_of(revision: str) -> Path:

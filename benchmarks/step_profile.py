@@ -7,8 +7,8 @@ from torch.profiler import profile, record_function
 
 STEPS = 20
 PARTS = {
-    "Routing kernels, forward": ("_Layer",),
-    "Routing kernels, backward": ("_Gradient",),
+    "Routing kernels, backward": ("em_layer_backward",),
+    "Routing kernels, forward": ("em_layer",),
     "The stem and the primary capsules": ("convolution", "mm"),
     "BatchNorm": ("batch_norm",),
 }

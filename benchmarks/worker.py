@@ -18,13 +18,13 @@ import capsulate
 Work = Callable[[], object]
 
 
-def step(variant: str) -> Work:
+def step(variant: str, batch: int = 128, side: int = 24, classes: int = 10) -> Work:
     """Forward and backward through `matrix` 212, or through the `plain` baseline."""
-    images, labels = torch.rand(128, 1, 24, 24), torch.randint(10, (128,))
+    images, labels = torch.rand(batch, 1, side, side), torch.randint(classes, (batch,))
     if variant == "plain":
-        network = plain.Network(10)
+        network = plain.Network(classes)
         return lambda: (network.zero_grad(), plain.spread_loss(network(images), labels, 0.2).backward())
-    model = capsulate.create_model("matrix", (1, 24, 24), 10, variant=variant, iterations=(2, 1, 2))
+    model = capsulate.create_model("matrix", (1, side, side), classes, variant=variant, iterations=(2, 1, 2))
     return lambda: (model.zero_grad(), model.loss(images, labels).backward())
 
 
@@ -43,6 +43,19 @@ def vector(name: str, batch: int, trains: bool, backend: str) -> Work:
                 model.loss(images, labels).backward()
             else:
                 model(images)
+
+    return work
+
+
+def vector_step(name: str, batch: int, channels: int, side: int, in_bfloat16: bool) -> Work:
+    model = capsulate.create_model(name, (channels, side, side), 10)
+    images, labels = torch.rand(batch, channels, side, side), torch.randint(10, (batch,))
+
+    def work() -> None:
+        model.zero_grad()
+        with torch.autocast("cpu", torch.bfloat16, enabled=in_bfloat16):
+            loss = model.loss(images, labels)
+        loss.backward()
 
     return work
 

@@ -44,15 +44,8 @@ def pytest_unconfigure():
 def _kernels_compiled_once(tmp_path_factory):
     """Each worker compiles another kernel into the cache, and then loads the rest."""
     if worker := os.environ.get("PYTEST_XDIST_WORKER"):
-        for operator in [
-            "em_layer",
-            "dynamic_routing",
-            "winograd",
-            "norm_relu",
-            "int8_linear",
-            "vote_sums",
-            "em_routing",
-        ][:: -1 if int(worker[2:]) % 2 else 1]:
+        operators = ["em_layer", "dynamic_routing", "winograd", "int8_linear", "vote_sums", "em_routing"]
+        for operator in operators[:: -1 if int(worker[2:]) % 2 else 1]:
             with FileLock(tmp_path_factory.getbasetemp().parent / f"{operator}.lock"):
                 kernels(operator, "cpu").warm_up(True)
 

@@ -162,7 +162,9 @@ def test_folds_of_several_labels_pass_each_image_through_the_backbone_once_and_a
         assert (explanation.routed is not None, explanation.grad_cam.max() <= 1) == (routes, True)
 
 
-def test_without_cross_fitting_the_features_still_show_the_wrong_labels(backbones):
+@pytest.mark.parametrize("at_once", [40, 1000])
+def test_without_cross_fitting_the_features_still_show_the_wrong_labels(backbones, monkeypatch, at_once):
+    monkeypatch.setattr("capsulate.training.suspects._IMAGES_AT_ONCE", at_once)
     images, labels = patterns(3, 30)
     labels[[4, 27, 50]] = (labels[[4, 27, 50]] + 1) % 3
     run = capsulate.train((images, labels), backbone=backbones / "resnet", cross_fit=0, epochs=1, report=False)

@@ -30,7 +30,8 @@ def test_train_uses_the_bundled_sample_and_keeps_results_apart_from_progress(com
     status, out, err = command("train", "--limit", 200, "--no-report", *as_flags(QUICK))
     metrics = capsulate.Run("runs/1-sample").metrics
     assert status == 0
-    assert out.splitlines()[-1] == f"Test accuracy: {metrics['test_accuracy']:.2%}"
+    low, high = metrics["test_accuracy_interval"]
+    assert out.endswith(f"Test accuracy: {metrics['test_accuracy']:.2%} (95% interval {low:.1%} to {high:.1%})\n")
     assert "Epoch" not in out
     assert "Epoch 3/3" in err
     assert "fused CPU kernel" in err

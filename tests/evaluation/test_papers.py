@@ -126,4 +126,4 @@ def test_the_report_leads_with_the_test_split_and_loads_in_a_browser_without_err
         headings = page.locator("h2").all_inner_texts()
     assert not events
     assert headings[0] == "Metrics test split" and "Right answers validation split" in headings
-    assert all(re.search("test|validation", each) for each in headings)
+    assert all(re.search("test|validation|distrust", heading) for heading in headings)

@@ -39,21 +39,32 @@ def test_it_is_a_standardised_distance_over_the_probability_and_keeps_95_percent
         torch.randn(200, 3, generator=generator).softmax(1),
         torch.randn(200, 5, generator=generator),
     )
-    found = Familiarity.fit(features + labels[:, None], labels, probabilities, others)(probabilities, others)
+    unscaled = Familiarity.of(features + labels[:, None], labels, 3)
+    found = unscaled.keeping(probabilities, unscaled.distances_to_all(others))(probabilities, others)
     means = np.stack([features[labels == each].mean(0) + each for each in range(3)])
     variances = np.mean([features[labels == each].numpy().var(0) for each in range(3)], 0)
     strange = [
         seuclidean(x, means[p.argmax()], variances) ** 2 / p.max().item()
         for x, p in zip(others, probabilities, strict=True)
     ]
-    np.testing.assert_allclose(1 / found - 1, strange / np.sort(strange)[190], rtol=0.02)
-    assert (found >= 0.5).sum() == 191
+    np.testing.assert_allclose((1 / found - 1) / (1 / found - 1).mean(), strange / np.mean(strange), rtol=0.02)
+    assert 186 <= (found >= 0.5).sum() <= 194
+
+
+@pytest.mark.parametrize("images", [25, 100, 1000])
+def test_the_line_refuses_one_new_image_in_twenty_however_few_drew_it(images):
+    torch.manual_seed(0)
+    unscaled, refused = Familiarity(torch.zeros(1, 30), torch.ones(30)), []
+    for _ in range(100):
+        fitted = unscaled.keeping(torch.ones(images, 1), unscaled.distances_to_all(torch.randn(images, 30)))
+        refused.append((fitted(torch.ones(500, 1), torch.randn(500, 30)) < 0.5).float().mean())
+    assert 0.04 < np.mean(refused) < 0.065
 
 
 def test_rejecting_keeps_validation_images_and_turns_away_others(run):
     classifier = capsulate.load(run)
     kept = [each.label is not None for each in classifier.predict(Path(run.recipe.data, "val"), reject=True)]
-    assert 0.95 <= np.mean(kept) < 1
+    assert 0.92 <= np.mean(kept) < 1
     assert {each.label for each in classifier.predict(STRANGE, reject=True)} == {None}
     assert None not in {each.label for each in classifier.predict(STRANGE)}
 

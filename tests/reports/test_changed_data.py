@@ -22,8 +22,8 @@ def run(photos):
 def test_new_images_do_not_change_which_are_scored(run, command, monkeypatch):
     for name in "cat", "dog", "owl":
         shutil.copy(f"photos/test/{name}/{['cat', 'dog', 'owl'].index(name)}.png", f"photos/train/{name}/00.png")
-    scored, mistakes = [], run_report._mistakes
-    monkeypatch.setattr(run_report, "_mistakes", lambda *given: scored.extend(given[1].names) or mistakes(*given))
+    scored, mistakes = [], run_report.mistakes
+    monkeypatch.setattr(run_report, "mistakes", lambda *given: scored.extend(given[1].names) or mistakes(*given))
     assert command("report", "run").status == 0
     assert scored == run
 

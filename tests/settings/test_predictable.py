@@ -166,7 +166,9 @@ def test_only_a_recipe_that_states_a_format_or_lies_in_a_run_is_taken_for_an_old
     Path("recipe.toml").write_text(every_key_of_a_run)
     assert Recipe.of(read_recipe("recipe.toml")) == Recipe(val_fraction=0.1)
     Path("recipe.toml").write_text(f"format = 1\n{every_key_of_a_run}")
-    assert Recipe.of(read_recipe("recipe.toml")) == Recipe(as_is=True, read_as_format=2, priors="data")
+    assert Recipe.of(read_recipe("recipe.toml")) == Recipe(
+        as_is=True, read_as_format=2, priors="data", val_fraction=0.1, cross_fit=0
+    )
     Path("recipe.toml").write_text("format = 99")
     with pytest.raises(CapsulateError, match="newer format 99"):
         read_recipe("recipe.toml")

@@ -10,6 +10,8 @@ import capsulate
 from capsulate import CapsulateError
 from capsulate.tasks import MULTICLASS, Calibration
 
+SETTINGS = QUICK | {"shift": 0, "cross_fit": 3, "epochs": 5}
+
 
 def blurred_classes(counts, seed):
     """Noisy grey images whose mean level tells the class, but not for sure."""
@@ -29,7 +31,7 @@ def unequal(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def run(unequal, tmp_path_factory):
-    return capsulate.train(unequal, out=tmp_path_factory.mktemp("runs") / "run", shift=0, **QUICK)
+    return capsulate.train(unequal, out=tmp_path_factory.mktemp("runs") / "run", **SETTINGS)
 
 
 def test_the_probabilities_are_those_of_equally_common_classes():
@@ -43,7 +45,7 @@ def test_the_probabilities_are_those_of_equally_common_classes():
 
 
 def test_the_rare_class_is_found_by_default_and_missed_under_the_datas_priors(run, unequal):
-    plain = capsulate.train(unequal, priors="data", shift=0, report=False, **QUICK)
+    plain = capsulate.train(unequal, priors="data", report=False, **SETTINGS)
     assert (run.recipe.priors, plain.recipe.priors) == ("equal", "data")
     assert run.evaluation().recall["1"] > 0.65 > 0.5 > plain.evaluation().recall["1"]
     assert capsulate.load(run).evaluate(unequal).balanced_accuracy == run.metrics["test_balanced_accuracy"] > 0.75

@@ -15,7 +15,7 @@ from capsulate import CapsulateError
 from capsulate.sweeps.jobs import Worker
 
 ONE_EPOCH = QUICK | {"epochs": 1, "report": False}
-ON_A_MODULE = {"types": (2, 3, 3), "epochs": 3, "report": False}
+ON_A_MODULE = {"types": (2, 3, 3), "epochs": 3, "cross_fit": 0, "report": False}
 
 
 def module():

@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from capsulate.ops.int8_linear import Int8Linear, add_to, can_use_int8, values
 
-_TOKENS_FOR_A_THREAD = 400  # at once, which keeps a layer's outputs in the processor's cache
+_TOKENS_FOR_A_THREAD = 800  # at once. More are no faster, and take more memory.
 
 
 def can_run_in_int8(config: Mapping[str, Any]) -> bool:

@@ -50,7 +50,7 @@ def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, ke
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
     """Return what changes when any of the tensors is written to or moved."""
-    return [(tensor.data_ptr(), tensor._version) for tensor in tensors]  # noqa: SLF001
+    return [(tensor.data_ptr(), 0 if tensor.is_inference() else tensor._version) for tensor in tensors]  # noqa: SLF001
 
 
 def has_hooks(module: torch.nn.Module) -> bool:

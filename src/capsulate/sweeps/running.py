@@ -59,6 +59,7 @@ def run_sweep(out: Path, request: Request, data: Data | None, grid: Grid, thresh
         require_unused(out)
     elif earlier.description.get("keeps_its_defaults"):
         its_own = {name: value for name, value in earlier.settings.items() if name != "data"}
+        its_own["precision"] = "float32"  # which it did not store, since it belongs to the machine
         request = replace(request, layers=(its_own, *map(without_auto_backbone, request.layers)))
 
     request, manifest = _find_images(out, earlier, request, data)

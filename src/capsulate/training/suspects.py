@@ -1,6 +1,8 @@
 """The labels to check: every labelled image that is not a test image, in the order of the model's doubt."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import replace
+from functools import lru_cache
 from typing import NamedTuple
 
 import numpy as np
@@ -12,14 +14,16 @@ from capsulate.data import rows_of
 from capsulate.data.folds import NO_FOLD, training_folds
 from capsulate.evaluation import Predictions
 from capsulate.files import csv_text
+from capsulate.models import ModelOutput
 from capsulate.tasks import Calibration
-from capsulate.training.scoring import predictions_on
+from capsulate.training.scoring import IMAGES_TO_FIT_ON, predictions_on
 from capsulate.training.trainer import Trainer
 
 SUSPECTS_FILE = "suspects.csv"
 
 _HEADER = "image", "label", "predicted", "label_probability", "held_out"
 _FOLDS = 5
+_IMAGES_AT_ONCE = 10_000
 _RIDGE = 100.0  # in units of the embeddings' mean variance
 
 
@@ -54,7 +58,7 @@ def find_suspects(
     if cross_fitted is None and dataset.manifest.usual is None:
         parts.append(_judge_training_images(trainer, calibration))
     elif not parts:
-        sample = dataset.train.at_most(1_000)
+        sample = dataset.train.at_most(IMAGES_TO_FIT_ON)
         parts.append((predictions_on(sample, dataset.classes, trainer.infer(sample).logits, calibration), False))
     joined = replace(Predictions.joined([predictions for predictions, _ in parts]), folds=0)
     held_out = np.concatenate([np.full(len(predictions), is_held_out) for predictions, is_held_out in parts])
@@ -68,30 +72,49 @@ def _judge_training_images(trainer: Trainer, calibration: Calibration) -> tuple[
     A frozen backbone's embeddings know no label, so a linear model on them can be cross-fitted in a moment.
     """
     dataset, recipe = trainer.plan.dataset, trainer.plan.recipe
-    train, output = dataset.train, trainer.infer(dataset.train)
+    train = dataset.train
+    blocks = torch.arange(len(train)).split(_IMAGES_AT_ONCE)
+
+    @lru_cache(maxsize=1)  # So the embeddings of a large dataset never all lie in memory.
+    def output_of(block: int) -> ModelOutput:
+        return trainer.infer(train.taken(blocks[block]))
+
     if recipe.backbone and not recipe.finetune:
         folds = torch.from_numpy(training_folds(dataset.manifest, _FOLDS, recipe.seed))
         judged = torch.nonzero(folds != NO_FOLD)[:, 0]
         if len(judged):
             targets = torch.from_numpy(rows_of(train.labels.numpy(), len(dataset.classes))).float()
-            logits = _cross_fitted_ridge(output.embeddings, targets, folds)[judged]
+            logits = _cross_fitted_ridge(lambda block: output_of(block).embeddings, blocks, targets, folds)[judged]
             curve = calibration.task.fit(logits, train.labels[judged])._replace(log_priors=calibration.curve.log_priors)
-            return predictions_on(
-                train.taken(judged), dataset.classes, logits, Calibration(calibration.task, curve)
-            ), True
-    return predictions_on(train, dataset.classes, output.logits, calibration), False
+            of_the_ridge = Calibration(calibration.task, curve)
+            return predictions_on(train.taken(judged), dataset.classes, logits, of_the_ridge), True
+    logits = torch.cat([output_of(block).logits for block in range(len(blocks))])
+    return predictions_on(train, dataset.classes, logits, calibration), False
 
 
-def _cross_fitted_ridge(embeddings: Tensor, targets: Tensor, folds: Tensor) -> Tensor:
-    """Return [N, classes]: each fold's `targets` [N, classes], as ridge regression on the others predicts them."""
-    inputs = embeddings - embeddings.mean(0)
-    deviations = targets - targets.mean(0)
-    penalty = _RIDGE * inputs.square().mean().clamp_min(1e-12) * torch.eye(inputs.shape[1])
-    gram, moments = inputs.T @ inputs + penalty, inputs.T @ deviations
+def _cross_fitted_ridge(
+    embeddings_of: Callable[[int], Tensor], blocks: Sequence[Tensor], targets: Tensor, folds: Tensor
+) -> Tensor:
+    """Return [N, classes]: each fold's `targets` [N, classes], as ridge regression on the others predicts them.
+
+    Args:
+        embeddings_of: Gives the centred embeddings [M, width] of a block, by its number.
+        blocks: The positions [M] of each block's images.
+    """
+    count, width, mean = int(folds.max()) + 1, embeddings_of(0).shape[1], targets.mean(0)
+    # Those of each fold. The last row, which NO_FOLD indexes, holds the images that always train.
+    grams, moments = torch.zeros(count + 1, width, width), torch.zeros(count + 1, width, len(mean))
+    for block, images in enumerate(blocks):
+        for fold in range(NO_FOLD, count):
+            own = folds[images] == fold
+            inputs = embeddings_of(block)[own]
+            grams[fold] += inputs.T @ inputs
+            moments[fold] += inputs.T @ (targets[images[own]] - mean)
+    variance = grams.sum(0).diagonal().mean().clamp_min(1e-12) / len(targets)
+    weights = torch.linalg.solve(grams.sum(0) - grams + _RIDGE * variance * torch.eye(width), moments.sum(0) - moments)
     predicted = torch.zeros_like(targets)
-    for fold in range(int(folds.max()) + 1):
-        held_out = folds == fold
-        own = inputs[held_out]
-        weights = torch.linalg.solve(gram - own.T @ own, moments - own.T @ deviations[held_out])
-        predicted[held_out] = own @ weights + targets[~held_out].mean(0)
+    for block, images in enumerate(blocks):
+        for fold in range(count):
+            own = folds[images] == fold
+            predicted[images[own]] = embeddings_of(block)[own] @ weights[fold] + mean
     return predicted

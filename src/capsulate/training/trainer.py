@@ -191,22 +191,24 @@ class Trainer:
         }
 
     def copy_weights(self) -> dict[str, Tensor]:
-        """Return the model's present weights, which later steps leave alone. A frozen backbone's need no copy."""
+        """Return the model's present weights, which later steps leave alone. A frozen trunk's need no copy."""
         weights = self.model.state_dict()
         return {name: tensor if self._never_changes(name) else tensor.clone() for name, tensor in weights.items()}
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Load the model's weights, without the half second for a frozen backbone whose own tensors they hold."""
+        """Load the model's weights, without the time for a frozen trunk whose own tensors they hold."""
         present = self.model.state_dict()
         fixed = {name for name in present if self._never_changes(name)}
-        if weights.keys() == present.keys() and all(weights[name].is_set_to(present[name]) for name in fixed):
+        if weights.keys() == present.keys() and all(
+            weights[name].data_ptr() == present[name].data_ptr() for name in fixed
+        ):
             self.model.load_state_dict({name: weights[name] for name in weights.keys() - fixed}, strict=not fixed)
         else:
             self.model.load_state_dict(weights)
 
     def _never_changes(self, name: str) -> bool:
-        recipe = self.plan.recipe
-        return bool(recipe.backbone) and not recipe.finetune and name.startswith("trunk.")
+        is_frozen = self.model.cacheable_trunk() in self.frozen and not self.plan.recipe.finetune
+        return is_frozen and name.startswith("trunk.")
 
     def store(self, state: State) -> None:
         state.weights = self.model.state_dict()
