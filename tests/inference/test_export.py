@@ -33,7 +33,9 @@ def check_export(classifier):
 @pytest.mark.parametrize("name", SMALL)
 def test_train_predict_and_export_every_model(name):
     photos = write_photos(Path("photos"), ("10", "2", "é, [x]"))
-    run = capsulate.train(photos, model=name, epochs=10, batch_size=16, learning_rate=0.01, report=False, **SMALL[name])
+    run = capsulate.train(
+        photos, model=name, epochs=10, batch_size=16, learning_rate=0.01, cross_fit=0, report=False, **SMALL[name]
+    )
     assert run.metrics["test_accuracy"] > 0.8
     classifier = capsulate.load(run)
     correct = [each.label == Path(each.path).parent.name for each in classifier.predict(photos / "test")]

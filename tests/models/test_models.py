@@ -147,12 +147,12 @@ def test_the_defaults_learn_easy_patterns(classes):
         patterns(classes, 124 // classes, 16, 1),
     )
     np.savez("data.npz", x_train=x_train, y_train=y_train, x_test=x_test, y_test=y_test)
-    assert capsulate.train("data.npz", epochs=6, report=False).metrics["test_accuracy"] > 0.9
+    assert capsulate.train("data.npz", epochs=6, cross_fit=0, report=False).metrics["test_accuracy"] > 0.9
 
 
 @pytest.mark.parametrize("variant", VARIANTS)
 def test_each_variant_learns(photos, variant):
-    run = capsulate.train(photos, variant=variant, epochs=8, batch_size=16, report=False)
+    run = capsulate.train(photos, variant=variant, epochs=8, batch_size=16, cross_fit=0, report=False)
     assert run.metrics["test_accuracy"] > 0.8
     assert run.metrics["backend"] == "cpu"
 

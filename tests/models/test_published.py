@@ -142,4 +142,4 @@ def test_each_childs_assignments_sum_to_one_over_the_parents(name):
 def test_the_default_learns_62_classes(name):
     data = {"train": patterns(62, 8, 20), "test": patterns(62, 1, 20, 1)}
     epochs = 20 if name == "aff-capsnet" else 6  # all of whose image passes through one sum of 8 numbers
-    assert capsulate.train(data, model=name, epochs=epochs, report=False).metrics["test_accuracy"] > 0.9
+    assert capsulate.train(data, model=name, epochs=epochs, cross_fit=0, report=False).metrics["test_accuracy"] > 0.9
