@@ -101,11 +101,24 @@ def test_from_scratch_a_larger_input_costs_little_more_and_every_pixel_counts(la
     assert max(map(work, (128, 200, 224))) < 1.5 * work(44)
 
 
-def test_defaults_never_flip_or_crop(photos, large_photos):
+def test_defaults_never_flip_turn_or_much_resize(photos, large_photos):
     for recipe in chosen(photos), chosen(large_photos), chosen(large_photos, backbone="none"):
-        assert not any(
-            [recipe.flip, recipe.shift, recipe.scale, recipe.rotate, recipe.margin, recipe.erase, recipe.fit]
-        )
+        assert not any([recipe.flip, recipe.scale, recipe.rotate, recipe.margin, recipe.erase, recipe.fit])
+        assert recipe.inset < 0.1
+
+
+def test_the_default_shift_does_not_hide_a_mark_at_the_very_edge():
+    def marked(count, seed):
+        random, labels = np.random.default_rng(seed), np.arange(count) % 2
+        images = random.integers(20, 90, (count, 28, 28), dtype=np.uint8)
+        for image in images[1::2]:
+            start = random.integers(24)
+            np.rot90(image, random.integers(4))[:2, start : start + 4] = 230
+        return images, labels
+
+    data = {"train": marked(100, 0), "test": marked(200, 1)}
+    run = capsulate.train(data, epochs=30, cross_fit=0, val_fraction=0, report=False)
+    assert run.recipe.shift and run.metrics["test_accuracy"] > 0.95
 
 
 def test_many_small_images_get_the_lean_network():

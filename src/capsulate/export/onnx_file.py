@@ -49,7 +49,7 @@ def export_onnx(classifier: Classifier, path: Path, reject: bool) -> Exported:
     line = f"Wrote {path}. Its outputs are within {difference:.1g} of the model's"
     precision = classifier.model.trunk_precision
     if precision != "float32":
-        line += f" in float32. The model's backbone computes in {precision}, which moves a probability by about 0.01"
+        line += f" in float32. The model's backbone computes in {precision}, and so gives slightly other probabilities"
     return Exported(difference, [f"{line}."])
 
 
