@@ -15,7 +15,7 @@ from capsulate.data.deep_copies import split_by_values
 from capsulate.data.draws import numbered
 from capsulate.data.formats.base import UnreadableImageError
 from capsulate.data.formats.quiet import quiet_decoders
-from capsulate.data.manifest import NO_DUPLICATE, Indices, LeftOut, Manifest, classes_in
+from capsulate.data.manifest import NO_DUPLICATE, Indices, LeftOut, Manifest, classes_in, only_shared
 from capsulate.data.near_duplicates import Matches, find_matches
 from capsulate.data.pixels import read_header
 from capsulate.data.preprocessing import Preprocessing
@@ -109,9 +109,8 @@ def match_images(manifest: Manifest, pixels: NDArray[np.uint8], rows: Indices, p
 def record_duplicates(manifest: Manifest, sets: Indices) -> Manifest:
     """Record those of `sets` [N] that have several images which the manifest uses."""
     used = manifest.indices()
-    repeated = used[np.bincount(sets[used])[sets[used]] > 1]
     recorded = np.full(len(manifest), NO_DUPLICATE, np.intp)
-    recorded[repeated] = sets[repeated]
+    recorded[used] = only_shared(sets[used])
     return replace(manifest, duplicate_sets=recorded)
 
 

@@ -187,6 +187,11 @@ class Manifest:
         return replace(self, left_out=_with_value(self.left_out, indices, why))
 
 
+def only_shared(numbers: Indices) -> Indices:
+    """Return each image's number [N] if another image has it too, and otherwise -1."""
+    return np.where(np.bincount(numbers)[numbers] > 1, numbers, ALONE)
+
+
 def picked(values: Sequence[T], indices: Indices) -> list[T]:
     return [values[index] for index in indices.tolist()]
 

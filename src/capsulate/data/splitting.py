@@ -17,7 +17,7 @@ from capsulate.data.decoding import decode_images
 from capsulate.data.duplicates import drop_duplicates, match_images, record_duplicates
 from capsulate.data.groups import is_grouping_off, with_found_groups, with_groups
 from capsulate.data.leaks import describe_grouping
-from capsulate.data.manifest import ALONE, Indices, LeftOut, Manifest
+from capsulate.data.manifest import ALONE, Indices, LeftOut, Manifest, only_shared
 from capsulate.data.near_duplicates import Matches
 from capsulate.data.notices import Notice, Skipped, note, warning, warnings_of
 from capsulate.data.preprocessing import Preprocessing
@@ -181,7 +181,7 @@ def _units(manifest: Manifest, matches: Matches, options: DataOptions) -> Indice
 def _with_units(manifest: Manifest, units: Indices) -> Manifest:
     """Record the units of the training and validation images."""
     recorded = np.full(len(manifest), ALONE, np.intp)
-    recorded[_train_and_val(manifest)] = np.where(np.bincount(units)[units] > 1, units, ALONE)
+    recorded[_train_and_val(manifest)] = only_shared(units)
     return replace(manifest, units=recorded)
 
 

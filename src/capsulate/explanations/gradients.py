@@ -22,7 +22,6 @@ class FeatureMap(NamedTuple):
 class Gradients(NamedTuple):
     """What one pass forward and one pass back give for N images."""
 
-    labels: Tensor  # [N]: the classes whose scores were differentiated
     features: Tensor  # as `forward_features` gives them
     d_images: Tensor
     feature_map: FeatureMap | None
@@ -46,7 +45,7 @@ def differentiate(classifier: Classifier, images: Tensor, labels: Tensor) -> Gra
     else:
         values, gradient = inner_map.detach(), d_watched
     feature_map = None if values is None or gradient is None else FeatureMap(values, gradient)
-    return Gradients(labels, features.detach(), d_images, feature_map)
+    return Gradients(features.detach(), d_images, feature_map)
 
 
 def evidence(images: Tensor, d_images: Tensor, backgrounds: Tensor) -> Tensor:

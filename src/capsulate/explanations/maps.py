@@ -63,7 +63,8 @@ def _explain_batch(classifier: Classifier, images: Tensor, labels: Tensor | None
     # The gradient needs float32, but the answer has to be that of `predict`.
     probabilities = classifier.calibration.probabilities(classifier.infer(images, scaled=True).logits.double())
     labels = probabilities.argmax(1) if labels is None else labels
-    gradients = differentiate(classifier, images, labels.to(images.device))
+    labels = labels.to(images.device)
+    gradients = differentiate(classifier, images, labels)
     background = background_of(images)
     evidence_maps = _as_maps(evidence(images, gradients.d_images, background.images))
 
@@ -72,11 +73,11 @@ def _explain_batch(classifier: Classifier, images: Tensor, labels: Tensor | None
     if gradients.feature_map is not None:
         cam_maps = _as_maps(grad_cam(model, gradients.feature_map, background.content))
         grid = tuple(gradients.feature_map.values.shape[2:])
-    parts = routed_to(model, gradients.features, gradients.labels, grid)
+    parts = routed_to(model, gradients.features, labels, grid)
     if parts is not None:
         part_maps = _as_maps(over_input(model, parts) * background.content)
 
-    for index, label in enumerate(gradients.labels.tolist()):
+    for index, label in enumerate(labels.tolist()):
         evidence_map = evidence_maps[index, 0]
         cam_map = None if cam_maps is None else cam_maps[index, 0]
         # There is no evidence where a user's trunk lets no gradient reach the pixels.

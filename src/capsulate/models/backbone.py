@@ -78,7 +78,7 @@ class Backbone(nn.Module):
     mean: Tensor
     spread: Tensor
     precision = "float32"
-    """In what it computes while it is frozen, on a CPU with the instructions for that. Gradients need float32."""
+    """The arithmetic of the frozen network, on a CPU with the instructions for it. Gradients need float32."""
 
     def __init__(self, name: str, description: Mapping[str, Any], input_shape: Shape) -> None:
         super().__init__()

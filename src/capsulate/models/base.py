@@ -160,7 +160,7 @@ class Model(nn.Module, ABC):
 
     @property
     def trunk_precision(self) -> str:
-        """In what a frozen trunk computes, in training and in prediction alike. Only a backbone has a choice."""
+        """The arithmetic of a frozen trunk, in training and in prediction alike. Only a backbone has a choice."""
         return "float32"
 
     def set_trunk_precision(self, precision: str) -> None:

@@ -43,7 +43,7 @@ class PreActivated(nn.Sequential):
         return outputs
 
     def can_fuse(self, features: Tensor) -> bool:
-        """The kernel cannot stand in for a layer that a user has replaced or hooked."""
+        """Return whether the kernel can stand in for these layers. It cannot if a user has replaced or hooked one."""
         if [type(layer) for layer in self] != [BatchNorm, nn.ReLU, nn.Conv2d] or any(map(has_hooks, self)):
             return False
         convolution = cast(nn.Conv2d, self[2])
@@ -83,15 +83,19 @@ class DenseBlock(nn.Module):
         self.norm = BatchNorm(self.outputs)
 
     def forward(self, features: Tensor) -> Tensor:
-        if all(
-            type(layer) is PreActivated and not has_hooks(layer) and layer.can_fuse(features) for layer in self.layers
-        ):
+        if self._can_fuse(features):
             return self.norm.forward(self._fused(features.float()))
         for layer in self.layers:
             added = layer(features)
             # Under autocast a float32 input would widen all that is joined to it.
             features = in_fastest_layout(torch.cat([features.to(added.dtype), added], 1))
         return self.norm.forward(features)
+
+    def _can_fuse(self, features: Tensor) -> bool:
+        """Return whether the kernel can stand in for every layer."""
+        return all(
+            type(layer) is PreActivated and not has_hooks(layer) and layer.can_fuse(features) for layer in self.layers
+        )
 
     def _fused(self, features: Tensor) -> Tensor:
         """Join the maps only once, and find each one's statistics once for all the layers that read it."""

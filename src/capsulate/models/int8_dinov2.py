@@ -13,7 +13,7 @@ _TOKENS_FOR_A_THREAD = 800  # at once. More are no faster, and take more memory.
 
 
 def can_run_in_int8(config: Mapping[str, Any]) -> bool:
-    """Return whether the network of this configuration can, on this processor."""
+    """Return whether the network of this configuration can compute on bytes on this processor."""
     if config["model_type"] != "dinov2" or config["use_swiglu_ffn"] or config["hidden_act"] != "gelu":
         return False
     width = config["hidden_size"]

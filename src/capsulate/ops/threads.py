@@ -43,9 +43,14 @@ def share_count(items: int, votes: int, matrices: int = 0) -> int:
     threads = torch.get_num_threads()
     worth_a_share = max(_VOTES_WORTH_A_SHARE, _VOTES_WORTH_A_MATRIX * matrices)
     per_thread = min(votes // (threads * worth_a_share), _MOST_SHARES_PER_THREAD) if threads > 1 else 1
-    while per_thread > 1 and items % (threads * per_thread) and items < _ITEMS_THAT_EVEN_OUT * threads * per_thread:
+    while per_thread > 1 and _are_uneven(items, threads * per_thread):
         per_thread -= 1
     return max(1, min(items, threads * max(1, per_thread)))
+
+
+def _are_uneven(items: int, shares: int) -> bool:
+    """Return whether some shares would get noticeably more items than others."""
+    return items % shares != 0 and items < _ITEMS_THAT_EVEN_OUT * shares
 
 
 def launch(kernel: Callable[..., bool], shares: int, items: int, *arguments: object) -> None:

@@ -155,9 +155,8 @@ def _figures(split: str, predictions: Predictions) -> dict[str, Any]:
 def _analyse(classifier: Classifier, split: Split, predictions: Predictions) -> dict[str, Any]:
     model = classifier.model
     has_backbone = "backbone" in model.options.to_dict()  # through which every image has to pass again
-    inspected, explained = (
-        (_INSPECTED_ON_A_BACKBONE, _MISTAKES_ON_A_BACKBONE) if has_backbone else (_INSPECTED, _MISTAKES)
-    )
+    inspected = _INSPECTED_ON_A_BACKBONE if has_backbone else _INSPECTED
+    explained = _MISTAKES_ON_A_BACKBONE if has_backbone else _MISTAKES
     routing = inspect_routing(classifier, split, limit=inspected, keep=1) if routed_layers(model) else None
     layers = routing.layers if routing else ()
     drawings = None

@@ -74,9 +74,8 @@ def conclude(trainer: Trainer, watched: Split, output: ModelOutput, out_of_fold:
         }
         metrics |= metrics_of("val", estimate, dataset, plan.task)
     if dataset.test:
-        predictions["test"] = predictions_on(
-            dataset.test, dataset.classes, trainer.infer(dataset.test).logits, calibration
-        )
+        test_logits = trainer.infer(dataset.test).logits
+        predictions["test"] = predictions_on(dataset.test, dataset.classes, test_logits, calibration)
         metrics |= metrics_of("test", predictions["test"], dataset, plan.task)
     suspects = find_suspects(trainer, calibration, of_folds, validated)
     wrong = np.flatnonzero(~suspects.predictions.correct)

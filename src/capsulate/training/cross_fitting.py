@@ -75,7 +75,7 @@ def predict_fold(main: Trainer, held_out: Tensor, title: str) -> OutOfFold:
 
 
 def _plan_of_fold(main: Trainer, trained: Tensor) -> Plan:
-    """A fold never fine-tunes a backbone, which would take far longer than the rest of it."""
+    """Return the plan of a fold. It never fine-tunes a backbone, which would take far longer than all the rest."""
     plan, recipe = main.plan, main.plan.recipe
     assert recipe.epochs
     share = _SHARE_ON_A_BACKBONE if recipe.backbone else _SHARE_FROM_SCRATCH

@@ -54,7 +54,7 @@ def training_on(device: torch.device) -> Iterator[None]:
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Where bfloat16 is only emulated, it is far slower than float32."""
+    """Return whether the device has instructions for bfloat16. Emulated, it is far slower than float32."""
     if device.type == "cuda":
         return bool(torch.cuda.is_bf16_supported(including_emulation=False))
     return device.type == "cpu" and has_bfloat16_instructions()

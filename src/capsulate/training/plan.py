@@ -46,7 +46,7 @@ class Plan:
     folds: Tensor
     """[training images]: the fold that holds each out in cross-fitting, or `NO_FOLD`."""
     weights_of_folds: dict[str, Tensor]
-    """Where the folds must not begin with the model's own weights, those to begin with."""
+    """The fresh weights that the folds begin with, if they must not begin with those of the model to start from."""
 
     @property
     def fold_count(self) -> int:
@@ -140,7 +140,9 @@ def _choose_precision(recipe: Recipe, model: Model, dataset: Dataset) -> Precisi
     if recipe.backbone and not recipe.finetune and device.type == "cpu":
         trial = dataset.preprocessing.to_input(dataset.train.at_most(_IMAGES_FOR_PRECISION).images)
         fastest = cast(Precision, model.fastest_trunk_precision(trial))
-        return "float32" if asked == "int8" != fastest else fastest
+        if asked == "int8" and fastest != "int8":
+            return "float32"
+        return fastest
     return "bfloat16" if asked == "auto" and has_fast_bfloat16(device) else "float32"
 
 

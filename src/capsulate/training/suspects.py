@@ -16,7 +16,7 @@ from capsulate.evaluation import Predictions
 from capsulate.files import csv_text
 from capsulate.models import ModelOutput
 from capsulate.tasks import Calibration
-from capsulate.training.scoring import IMAGES_TO_FIT_ON, predictions_on
+from capsulate.training.scoring import IMAGES_TO_FIT_ON, fit_calibration, predictions_on
 from capsulate.training.trainer import Trainer
 
 SUSPECTS_FILE = "suspects.csv"
@@ -85,8 +85,7 @@ def _judge_training_images(trainer: Trainer, calibration: Calibration) -> tuple[
         if len(judged):
             targets = torch.from_numpy(rows_of(train.labels.numpy(), len(dataset.classes))).float()
             logits = _cross_fitted_ridge(lambda block: output_of(block).embeddings, blocks, targets, folds)[judged]
-            curve = calibration.task.fit(logits, train.labels[judged])._replace(log_priors=calibration.curve.log_priors)
-            of_the_ridge = Calibration(calibration.task, curve)
+            of_the_ridge = fit_calibration(trainer.plan, logits, train.labels[judged])
             return predictions_on(train.taken(judged), dataset.classes, logits, of_the_ridge), True
     logits = torch.cat([output_of(block).logits for block in range(len(blocks))])
     return predictions_on(train, dataset.classes, logits, calibration), False
@@ -101,8 +100,10 @@ def _cross_fitted_ridge(
         embeddings_of: Gives the centred embeddings [M, width] of a block, by its number.
         blocks: The positions [M] of each block's images.
     """
-    count, width, mean = int(folds.max()) + 1, embeddings_of(0).shape[1], targets.mean(0)
-    # Those of each fold. The last row, which NO_FOLD indexes, holds the images that always train.
+    count = int(folds.max()) + 1
+    width = embeddings_of(0).shape[1]
+    mean = targets.mean(0)
+    # Each fold has a row of sums. The last row, which NO_FOLD indexes, holds the images that always train.
     grams, moments = torch.zeros(count + 1, width, width), torch.zeros(count + 1, width, len(mean))
     for block, images in enumerate(blocks):
         for fold in range(NO_FOLD, count):
@@ -111,7 +112,10 @@ def _cross_fitted_ridge(
             grams[fold] += inputs.T @ inputs
             moments[fold] += inputs.T @ (targets[images[own]] - mean)
     variance = grams.sum(0).diagonal().mean().clamp_min(1e-12) / len(targets)
-    weights = torch.linalg.solve(grams.sum(0) - grams + _RIDGE * variance * torch.eye(width), moments.sum(0) - moments)
+    penalty = _RIDGE * variance * torch.eye(width)
+    grams_of_others = grams.sum(0) - grams
+    moments_of_others = moments.sum(0) - moments
+    weights = torch.linalg.solve(grams_of_others + penalty, moments_of_others)
     predicted = torch.zeros_like(targets)
     for block, images in enumerate(blocks):
         for fold in range(count):

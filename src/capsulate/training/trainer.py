@@ -196,13 +196,14 @@ class Trainer:
         return {name: tensor if self._never_changes(name) else tensor.clone() for name, tensor in weights.items()}
 
     def load_weights(self, weights: dict[str, Tensor]) -> None:
-        """Load the model's weights, without the time for a frozen trunk whose own tensors they hold."""
+        """Load the model's weights. A frozen trunk is slow to load, and is skipped if they hold its own tensors."""
         present = self.model.state_dict()
         fixed = {name for name in present if self._never_changes(name)}
-        if weights.keys() == present.keys() and all(
-            weights[name].data_ptr() == present[name].data_ptr() for name in fixed
-        ):
-            self.model.load_state_dict({name: weights[name] for name in weights.keys() - fixed}, strict=not fixed)
+        has_same_names = weights.keys() == present.keys()
+        holds_the_trunk = has_same_names and all(weights[name].data_ptr() == present[name].data_ptr() for name in fixed)
+        if holds_the_trunk:
+            others = {name: weights[name] for name in weights.keys() - fixed}
+            self.model.load_state_dict(others, strict=not fixed)
         else:
             self.model.load_state_dict(weights)
 

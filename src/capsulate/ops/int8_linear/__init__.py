@@ -8,10 +8,8 @@ are first mixed by a Hadamard matrix, which the weight undoes (Ashkboos et al. 2
 from types import ModuleType
 from typing import NamedTuple, Self
 
-import torch
 from torch import Tensor
 
-from capsulate.ops.backend import Operator
 from capsulate.ops.int8_linear import reference
 from capsulate.ops.int8_linear.reference import MIXED, Quantized, Sums
 from capsulate.ops.internals import has_int8_instructions, int8_product
@@ -30,7 +28,10 @@ class Int8Linear(NamedTuple):
 
     @classmethod
     def of(cls, weight: Tensor, bias: Tensor) -> Self:
-        """Where a column of the weight is large, half of that moves to the input (Xiao et al. 2023)."""
+        """Return the layer for a weight [outputs, inputs] and a bias [outputs].
+
+        Where a column of the weight is large, half of its size moves to the input (Xiao et al. 2023).
+        """
         gains = weight.square().mean(0).pow(0.25).clamp_min(1e-3)
         return cls(_steps().quantize(weight.contiguous(), 1 / gains, None), bias.contiguous(), gains)
 
