@@ -22,6 +22,7 @@ def test_parameter_counts_of_the_published_networks():
         "paper-dcnet++-mnist": 10_266_786,
         "paper-residual-capsnet-mnist": 7_714_800,
         "paper-capsnet-cifar-10": 14_508_736,
+        "short-capsnet-cifar-10": 14_508_736,
         "paper-dcnet-cifar-10": 16_079_926,
         "paper-dcnet++-cifar-10": 13_153_846,
         "paper-residual-capsnet-cifar-10": 11_862_816,

@@ -38,8 +38,14 @@ def test_filters_move_as_their_matrices_do_under_pytorchs_muon():
     assert (filters.flatten(1) - matrix).norm() < 0.02 * (start.flatten(1) - matrix).norm()
 
 
-@pytest.mark.parametrize("optimizer", ["muon", "adamw", "adam"])
-def test_every_parameter_that_learns_has_one_optimizer(optimizer):
+HIDDEN_FILTERS = {"trunk.6.weight", "primary.pose.weight", "primary.activation.weight"}
+
+
+@pytest.mark.parametrize(
+    ("optimizer", "for_muon"),
+    [("muon", HIDDEN_FILTERS), ("muon-all", HIDDEN_FILTERS | {"trunk.0.weight"}), ("adamw", set()), ("adam", set())],
+)
+def test_every_parameter_that_learns_has_one_optimizer(optimizer, for_muon):
     model = create_model("matrix", (3, 20, 20), 3, trunk="plain")
     model.trunk[3].requires_grad_(False)
     names = {parameter: name for name, parameter in model.named_parameters() if parameter.requires_grad}
@@ -50,8 +56,34 @@ def test_every_parameter_that_learns_has_one_optimizer(optimizer):
         for parameter in group["params"]
     ]
     assert sorted(name for name, _ in owned) == sorted(names.values())
-    hidden_filters = {"trunk.6.weight", "primary.pose.weight", "primary.activation.weight"}
-    assert {name for name, by_muon in owned if by_muon} == (hidden_filters if optimizer == "muon" else set())
+    assert {name for name, by_muon in owned if by_muon} == for_muon
+
+
+@pytest.mark.parametrize(
+    ("name", "options"),
+    [("capsnet", {"types": (1,)}), ("matrix", {"trunk": "separable"}), ("equivariant-capsules", {})],
+)
+def test_muon_all_moves_the_filters_that_muon_leaves_out_evenly_in_all_directions(name, options):
+    torch.manual_seed(0)
+    model = create_model(name, (3, 28, 28), 3, **options)
+    [_, of_hidden_filters] = optimizers_for(Recipe(optimizer="muon"), model)
+    [_, of_all_filters] = optimizers_for(Recipe(optimizer="muon-all", weight_decay=0), model)
+    left_out = parameters_of(of_all_filters) - parameters_of(of_hidden_filters)
+    before = {weight: weight.detach().clone() for weight in left_out}
+    for weight in model.parameters():
+        weight.grad = torch.randn_like(weight) + 1  # The shared part makes one direction much the strongest.
+
+    set_rate(of_all_filters, 0.01)
+    of_all_filters.step()
+
+    assert left_out
+    for weight in left_out:
+        singular_values = torch.linalg.svdvals((weight.detach() - before[weight]).flatten(1))
+        assert singular_values.max() < 2 * singular_values.median()
+
+
+def parameters_of(optimizer):
+    return {parameter for group in optimizer.param_groups for parameter in group["params"]}
 
 
 @pytest.mark.parametrize(

@@ -78,10 +78,10 @@ class Recipe(Augmentation, DataOptions):
         by_default="64, or 32 for a network from scratch on few images",
         within=(1, 1_000_000),
     )
-    optimizer: Literal["muon", "adamw", "adam", "sgd"] = option(
+    optimizer: Literal["muon", "muon-all", "adamw", "adam", "sgd"] = option(
         "Training",
-        "adamw; muon, which orthogonalises the updates of convolutions; or adam or sgd, whose weight decay is an L2"
-        " penalty",
+        "adamw; muon, which orthogonalises the updates of the hidden convolutions; muon-all, which does so for every"
+        " convolution and suits capsnet; or adam or sgd, whose weight decay is an L2 penalty",
         "adamw",
         by_default="adamw, or muon under some presets",
     )

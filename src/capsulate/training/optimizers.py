@@ -38,9 +38,9 @@ def optimizers_for(recipe: Recipe, model: Model, *beside: nn.Module) -> list[Opt
         return [Adam(groups(parameters), fused=True)]
     if recipe.optimizer == "sgd":
         return [SGD(groups(parameters), momentum=_SGD_MOMENTUM, fused=is_cuda)]
-    hidden = _hidden_filters(modules) if recipe.optimizer == "muon" else set()
-    filters = [weight for weight in parameters if weight in hidden]
-    matrices = [weight for weight in parameters if weight.ndim > 1 and weight not in hidden]
+    for_muon = _filters_for_muon(modules, recipe.optimizer)
+    filters = [weight for weight in parameters if weight in for_muon]
+    matrices = [weight for weight in parameters if weight.ndim > 1 and weight not in for_muon]
     biases_and_scales = [weight for weight in parameters if weight.ndim <= 1]
     optimizers: list[Optimizer] = []
     if matrices or biases_and_scales:
@@ -58,9 +58,18 @@ def set_rate(optimizer: Optimizer, rate: float) -> None:
             group["lr"] = rate * group["factor"]
 
 
-def _hidden_filters(model: nn.Module) -> set[Tensor]:
-    """Return the filters, but not those that read the image or one map each: they have too few directions."""
-    plain = {layer.weight for layer in model.modules() if isinstance(layer, nn.Conv2d) and layer.weight.shape[1] > 3}
-    return plain | {
-        layer.weight for layer in model.modules() if isinstance(layer, EquivariantConv) and not layer.lifting
-    }
+def _filters_for_muon(model: nn.Module, optimizer: str) -> set[Tensor]:
+    """Return the filters that Muon updates under this optimiser. AdamW updates the other parameters."""
+    convolutions = [layer for layer in model.modules() if isinstance(layer, nn.Conv2d | EquivariantConv)]
+    if optimizer == "muon-all":
+        return {layer.weight for layer in convolutions}
+    if optimizer == "muon":
+        return {layer.weight for layer in convolutions if _reads_many_maps(layer)}
+    return set()
+
+
+def _reads_many_maps(layer: nn.Conv2d | EquivariantConv) -> bool:
+    """Return whether it reads more than the image or a single map, on which a small window has too few directions."""
+    if isinstance(layer, EquivariantConv):
+        return not layer.lifting
+    return layer.weight.shape[1] > 3
