@@ -20,7 +20,7 @@ from backbones.conftest import backbones, hub  # noqa: F401
 from nbclient import NotebookClient
 from pages import WRITTEN, blocks_of
 from PIL import Image
-from tiny_datasets import sample, use_narrow_recipes, write_belgium, write_idx, write_yale
+from tiny_datasets import sample, use_narrow_recipes, write_belgium, write_cifar, write_idx, write_yale
 from toys import ROOT, patterns, write_photos
 
 import capsulate
@@ -57,6 +57,7 @@ def files(tmp_path_factory):
     for name in "mnist", "fashion-mnist":
         write_idx(root / "named" / name)
     write_belgium(root / "named/belgium-tsc")
+    write_cifar(root / "named/cifar-10")
     write_yale(root / "named/yale-b")
     return root
 
