@@ -69,7 +69,10 @@ def _filters_for_muon(model: nn.Module, optimizer: str) -> set[Tensor]:
 
 
 def _reads_many_maps(layer: nn.Conv2d | EquivariantConv) -> bool:
-    """Return whether it reads more than the image or a single map, on which a small window has too few directions."""
+    """Return whether the layer reads many feature maps, and not just the image or one map at a time.
+
+    A small window on so few channels has too few weights to gain from Muon.
+    """
     if isinstance(layer, EquivariantConv):
         return not layer.lifting
     return layer.weight.shape[1] > 3
