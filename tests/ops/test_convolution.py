@@ -17,7 +17,7 @@ def results(function, features, weight, bias, stride):
 
 
 @pytest.mark.parametrize(("window", "stride"), [(9, 2), (5, 2), (5, 1), (7, 1), (8, 2), (10, 3), (13, 2)])
-@pytest.mark.parametrize(("height", "width"), [(20, 20), (28, 15), (13, 24), (41, 13)])
+@pytest.mark.parametrize(("height", "width"), [(20, 20), (32, 32), (28, 15), (13, 24), (41, 13)])
 def test_outputs_and_gradients(height, width, window, stride):
     torch.manual_seed(0)
     inputs = torch.randn(2, 5, height, width).relu(), torch.randn(3, 5, window, window), torch.randn(3)
@@ -25,6 +25,14 @@ def test_outputs_and_gradients(height, width, window, stride):
     for actual, expected in zip(results(convolution.toom_cook, *inputs, stride), exact, strict=True):
         assert actual.shape == expected.shape
         assert (actual - expected).norm() <= 3e-5 * expected.norm()
+
+
+def test_a_bright_image_does_not_disturb_the_others_in_its_batch():
+    torch.manual_seed(0)
+    features, weight = torch.rand(3, 5, 32, 28), torch.randn(4, 5, 9, 9)
+    with_a_bright_one = features * torch.tensor([1, 1e30, 1]).view(3, 1, 1, 1)
+    outputs = convolution.toom_cook(with_a_bright_one, weight, None, 2)
+    torch.testing.assert_close(outputs[::2], F.conv2d(features[::2], weight, None, 2), rtol=0, atol=0.01)
 
 
 def test_only_large_batches_on_the_cpu_backend_take_it(monkeypatch):

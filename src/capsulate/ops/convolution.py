@@ -1,14 +1,12 @@
-"""A wide convolution in fewer products: Toom-Cook along the height, and plain matrix products along the width.
+"""A wide convolution in fewer products, by Toom-Cook along the height and the width.
 
 With stride s, a window of k rows is s interleaved filters of r = ⌈k / s⌉ taps. A filter gives m outputs from
 m + r − 1 products instead of m r, once the taps and the rows are evaluated as polynomials at that many points.
-Doing the same along the width would square the rounding error.
+Each pair of points, one of the height and one of the width, then takes a single matrix product over the channels.
 """
 
 import math
-from collections.abc import Iterator, Sequence
-from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -17,9 +15,9 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from capsulate.ops.backend import can_use_cpu_kernels
-from capsulate.ops.internals import add_product, has_matrix_instructions
+from capsulate.ops.internals import has_matrix_instructions, matrix_products
 
-_MOST_POINTS = 10  # the rounding error is then 1e-5, and grows threefold with each point
+_MOST_POINTS = 10  # on each side; the rounding error is then 2e-5, and grows quickly with more
 _LEAST_TAPS = 3  # fewer save less than the transforms cost
 _LEAST_OUTPUTS = 768  # positions in a batch, to repay the transform of the weight
 
@@ -48,81 +46,79 @@ def _suits_toom_cook(features: Tensor, weight: Tensor, stride: int) -> bool:
 
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
-    """Return the convolution [N, maps, Y, X], laid out channels-last.
+    """Return the convolution [N, maps, Y, X], laid out channels-last."""
+    (images, _, height, width), (maps, _, window, _) = features.shape, weight.shape
+    taps = -(-window // stride)
+    rows, columns = (height - window) // stride + 1, (width - window) // stride + 1
+    down, across = _transforms(rows, taps), _transforms(columns, taps)
+
+    cells = _in_cells(features, rows + taps - 1, columns + taps - 1, stride)
+    filters = _in_cells(weight, taps, taps, stride)
+    channels = cells.shape[3]
+    cells_by_point = _along_the_height(down.for_cells, cells).chunk(down.points, 1)
+    filters_by_point = _along_the_height(down.for_taps, filters).chunk(down.points, 1)
+
+    # One point of the height at a time keeps the tensors small enough for the allocator to reuse.
+    products_by_point = []
+    for own_cells, own_filters in zip(cells_by_point, filters_by_point, strict=True):
+        cells_at_points = (across.for_cells @ own_cells.flatten(1)).view(across.points, -1, channels)
+        filters_at_points = (across.for_taps @ own_filters.flatten(1)).view(across.points, maps, channels)
+        products = _ProductAtEachPoint.apply(cells_at_points, filters_at_points)  # type: ignore[no-untyped-call]
+        by_column = across.for_products @ products.view(across.for_products.shape[1], -1)
+        products_by_point.append(by_column.view(columns, -1, images, maps))
+
+    outputs = _along_the_height(down.for_products, torch.cat(products_by_point, 1))
+    outputs = outputs.view(columns, rows, images, maps).permute(2, 1, 0, 3).contiguous()
+    return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
+
+
+def _in_cells(tensor: Tensor, rows: int, columns: int, stride: int) -> Tensor:
+    """Return [N, C, H, W] as [columns, rows, N, stride² * C], cut or filled up with zeros below and to the right.
 
     A cell is `stride` × `stride` pixels, whose channels are joined, so that the window moves by one cell.
     """
-    (images, _, height, width), (maps, _, window, _) = features.shape, weight.shape
-    taps, rows, columns = -(-window // stride), (height - window) // stride + 1, (width - window) // stride + 1
-    for_cells, for_taps, for_products = map(features.new_tensor, _transforms(rows, taps))
-    points = len(for_taps)
-
-    # Both end up with the channels of a cell in the order: column within the cell, row within the cell, channel.
-    pixels = _resized(features, stride * (rows + taps - 1), stride * (columns + taps - 1))
-    cells = pixels.unflatten(2, (-1, stride)).unflatten(1, (-1, stride)).permute(3, 0, 1, 4, 2, 5)
-    cells = cells.flatten(3).flatten(0, 1)  # [cell columns * N, cell rows, a cell's channels]
-    filters = _resized(weight, stride * taps, window).unflatten(1, (taps, stride)).permute(1, 0, 3, 2, 4)
-
-    cells_at_points = for_cells.expand(len(cells), -1, -1) @ cells
-    taps_of_the_width = filters.split(stride, 2)  # Each becomes a matrix without gaps, as oneDNN needs.
-    filters_at_points = [(for_taps @ tap.flatten(1)).view(points, maps, -1) for tap in taps_of_the_width]
-    by_column = cells_at_points.view(columns + taps - 1, -1, points, cells.shape[2])
-    products = _AlongTheWidth.apply(by_column, *filters_at_points)  # type: ignore[no-untyped-call]
-    outputs = for_products.expand(columns * images, -1, -1) @ products.view(columns * images, -1, maps)
-    outputs = outputs.view(columns, images, rows, maps).permute(1, 2, 0, 3).contiguous()
-    result: Tensor = (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
-    return result
+    missing_rows, missing_columns = stride * rows - tensor.shape[2], stride * columns - tensor.shape[3]
+    pixels = tensor.permute(0, 2, 3, 1)
+    if missing_rows or missing_columns:
+        pixels = F.pad(pixels, (0, 0, 0, missing_columns, 0, missing_rows))
+    cells = pixels.unflatten(2, (columns, stride)).unflatten(1, (rows, stride))
+    return cells.permute(3, 1, 0, 2, 4, 5).flatten(3)
 
 
-def _resized(tensor: Tensor, height: int, width: int) -> Tensor:
-    """Return [N, C, H, W] as [N, height, width, C], cut or filled up with zeros below and to the right."""
-    missing_rows, missing_columns = height - tensor.shape[2], width - tensor.shape[3]
-    by_pixel = tensor.permute(0, 2, 3, 1)
-    return F.pad(by_pixel, (0, 0, 0, missing_columns, 0, missing_rows)) if missing_rows or missing_columns else by_pixel
+def _along_the_height(transform: Tensor, cells: Tensor) -> Tensor:
+    """Apply a linear map [new rows, rows] to each column of [columns, rows, ...]. Return [columns, new rows, -1]."""
+    return transform.expand(len(cells), -1, -1) @ cells.flatten(2)
 
 
-class _AlongTheWidth(torch.autograd.Function):
-    """For each point, slides a filter along cells [columns, M, points, channels]. The result is [X, M, points, maps].
+class _ProductAtEachPoint(torch.autograd.Function):
+    """Multiplies cells [points, M, channels] by filters [points, maps, channels], which gives [points, M, maps].
 
-    Each tap of the filter is [points, maps, channels], though the last may have fewer channels.
-    With the columns outermost, all that one tap reads is one matrix.
+    This is `bmm`, but by the library that is faster on this processor.
     """
 
     @staticmethod
-    def forward(ctx: Any, cells: Tensor, *taps: Tensor) -> Tensor:
-        ctx.save_for_backward(cells, *taps)
-        products = cells.new_zeros(len(cells) - len(taps) + 1, *cells.shape[1:3], taps[0].shape[1])
-        for own_cells, own_tap, own_products in _by_tap(cells, taps, products):
-            add_product(own_products, own_cells, own_tap.T)
-        return products
+    def forward(ctx: Any, cells: Tensor, filters: Tensor) -> Tensor:
+        ctx.save_for_backward(cells, filters)
+        return matrix_products(cells, filters.mT)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, d_products: Tensor) -> tuple[Tensor, ...]:
-        cells, *taps = ctx.saved_tensors
-        d_cells, d_taps = torch.zeros_like(cells), [torch.empty_like(tap) for tap in taps]
-        d_products = d_products.contiguous()
-        pairs = zip(_by_tap(cells, taps, d_products), _by_tap(d_cells, d_taps, d_products), strict=True)
-        for (own_cells, own_tap, own_d_products), (own_d_cells, own_d_tap, _) in pairs:
-            add_product(own_d_cells, own_d_products, own_tap)
-            add_product(own_d_tap, own_d_products.T, own_cells, keeps_total=False)
-        return d_cells, *d_taps
+    def backward(ctx: Any, d_products: Tensor) -> tuple[Tensor, Tensor]:
+        cells, filters = ctx.saved_tensors
+        return matrix_products(d_products, filters), matrix_products(d_products.mT, cells)
 
 
-def _by_tap(cells: Tensor, taps: Sequence[Tensor], products: Tensor) -> Iterator[tuple[Tensor, Tensor, Tensor]]:
-    """Yield views [X * M, channels], [maps, channels] and [X * M, maps] for each point and tap."""
-    for point in range(cells.shape[2]):
-        for start, tap in enumerate(taps):
-            own_cells = cells[start : start + len(products), :, point, : tap.shape[2]]
-            yield own_cells.flatten(0, 1), tap[point], products[:, :, point].flatten(0, 1)
+class _Transforms(NamedTuple):
+    """The linear maps along one side of the image, whose outputs are split into tiles."""
+
+    points: int  # of each tile
+    for_cells: Tensor  # [points * tiles, cells]
+    for_taps: Tensor  # [points, taps]
+    for_products: Tensor  # [outputs, points * tiles]
 
 
-@lru_cache(maxsize=64)
-def _transforms(outputs: int, taps: int) -> tuple[NDArray[Any], ...]:
-    """Return the linear maps for the rows [tiles * points, rows], the taps [points, taps] and the products.
-
-    That for the products is [outputs, tiles * points].
-    """
+def _transforms(outputs: int, taps: int) -> _Transforms:
+    """Return the maps that give so many outputs of a filter, in as few tiles as the rounding error allows."""
     tiles = -(-outputs // (_MOST_POINTS - taps + 1))
     per_tile = -(-outputs // tiles)
     points = per_tile + taps - 1
@@ -133,8 +129,14 @@ def _transforms(outputs: int, taps: int) -> tuple[NDArray[Any], ...]:
         powers = np.arange(terms)
         return np.asarray(np.sin(angles) ** powers * np.cos(angles) ** powers[::-1])
 
-    for_rows = np.zeros((tiles, points, tiles * per_tile + taps - 1))
+    for_cells = np.zeros((points, tiles, tiles * per_tile + taps - 1))
+    for_products = np.zeros((tiles, per_tile, points, tiles))
     for tile in range(tiles):
-        for_rows[tile, :, tile * per_tile : tile * per_tile + points] = np.linalg.inv(evaluate(points)).T
-    for_products = np.kron(np.eye(tiles), evaluate(per_tile).T)
-    return for_rows.reshape(tiles * points, -1)[:, : outputs + taps - 1], evaluate(taps), for_products[:outputs]
+        for_cells[:, tile, tile * per_tile : tile * per_tile + points] = np.linalg.inv(evaluate(points)).T
+        for_products[tile, :, :, tile] = evaluate(per_tile).T
+    matrices = (
+        for_cells.reshape(points * tiles, -1)[:, : outputs + taps - 1],
+        evaluate(taps),
+        for_products.reshape(-1, points * tiles)[:outputs],
+    )
+    return _Transforms(points, *(torch.tensor(matrix, dtype=torch.float32, device="cpu") for matrix in matrices))

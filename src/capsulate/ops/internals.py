@@ -51,14 +51,11 @@ def matrix_product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
     return product
 
 
-def add_product(total: torch.Tensor, left: torch.Tensor, right: torch.Tensor, keeps_total: bool = True) -> None:
-    """Add the product of two float32 matrices on the CPU to `total`, or write it in its place."""
+def matrix_products(lefts: torch.Tensor, rights: torch.Tensor) -> torch.Tensor:
+    """Return `matrix_product` of each pair in two batches of float32 matrices on the CPU."""
     if not prefers_onednn():
-        total.addmm_(left, right, beta=int(keeps_total))
-    elif keeps_total:
-        total += matrix_product(left, right)
-    else:
-        total.copy_(matrix_product(left, right))
+        return lefts @ rights
+    return torch.stack([matrix_product(left, right) for left, right in zip(lefts, rights, strict=True)])
 
 
 def versions(tensors: Iterable[torch.Tensor]) -> list[tuple[int, int]]:
