@@ -18,6 +18,7 @@ def test_parameter_counts_of_the_published_networks():
     expected = {
         "hasani-fashion-mnist": 68_572,
         "paper-capsnet-mnist": 8_215_568,
+        "short-capsnet-mnist": 8_215_568,
         "paper-dcnet-mnist": 11_886_370,
         "paper-dcnet++-mnist": 10_266_786,
         "paper-residual-capsnet-mnist": 7_714_800,
