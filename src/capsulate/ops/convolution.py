@@ -81,7 +81,7 @@ def _in_cells(tensor: Tensor, rows: int, columns: int, stride: int) -> Tensor:
     pixels = tensor.permute(0, 2, 3, 1)
     if missing_rows or missing_columns:
         pixels = F.pad(pixels, (0, 0, 0, missing_columns, 0, missing_rows))
-    cells = pixels.unflatten(2, (columns, stride)).unflatten(1, (rows, stride))
+    cells = pixels.reshape(len(pixels), rows, stride, columns, stride, -1)
     return cells.permute(3, 1, 0, 2, 4, 5).flatten(3)
 
 
