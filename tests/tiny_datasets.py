@@ -57,8 +57,7 @@ def write_yale(folder):
 def use_narrow_recipes(tmp_path, monkeypatch):
     """Narrow the networks of the papers in their recipes. The tests of the models check the published widths."""
     recipes = shutil.copytree(files._SHIPPED, tmp_path / "recipes")
-    patterns = "paper-*", "hasani-*", "short-capsnet-*", "short-dcnet-*"
-    for file in [file for pattern in patterns for file in recipes.glob(pattern)]:
+    for file in [*recipes.glob("paper-*"), *recipes.glob("hasani-*"), *recipes.glob("short-capsnet-*")]:
         settings = files.read_recipe(file)
         no_decoder = {"decoder": "none"} if settings["model"] != "matrix" else {}
         file.write_text(tomli_w.dumps(settings | SMALL[settings["model"]] | no_decoder | {"epochs": 2}))
