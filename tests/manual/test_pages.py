@@ -14,7 +14,7 @@ from capsulate.settings.files import shipped_recipes
 
 CHANGELOG = ROOT / "CHANGELOG.md"
 NOTEBOOK = ROOT / "examples/first-capsules.ipynb"
-FLAGS_OF_OTHER_TOOLS = {"--help", "--torch-backend", "--max-restarts"}
+FLAGS_OF_OTHER_TOOLS = {"--help", "--torch-backend", "--max-restarts", "--only", "--turns"}
 
 
 def name_of(page):
