@@ -47,10 +47,12 @@ def _suits_toom_cook(features: Tensor, weight: Tensor, stride: int) -> bool:
 
 def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int) -> Tensor:
     """Return the convolution [N, maps, Y, X], laid out channels-last."""
-    (images, _, height, width), (maps, _, window, _) = features.shape, weight.shape
-    taps = -(-window // stride)
+    images, _, height, width = features.shape
+    maps, _, window, _ = weight.shape
+    taps = math.ceil(window / stride)
     rows, columns = (height - window) // stride + 1, (width - window) // stride + 1
-    down, across = _transforms(rows, taps), _transforms(columns, taps)
+    down = _transforms(rows, taps)
+    across = down if columns == rows else _transforms(columns, taps)
 
     cells = _in_cells(features, rows + taps - 1, columns + taps - 1, stride)
     filters = _in_cells(weight, taps, taps, stride)
@@ -69,7 +71,9 @@ def toom_cook(features: Tensor, weight: Tensor, bias: Tensor | None, stride: int
 
     outputs = _along_the_height(down.for_products, torch.cat(products_by_point, 1))
     outputs = outputs.view(columns, rows, images, maps).permute(2, 1, 0, 3).contiguous()
-    return (outputs if bias is None else outputs + bias).permute(0, 3, 1, 2)
+    if bias is not None:
+        outputs = outputs + bias
+    return outputs.permute(0, 3, 1, 2)
 
 
 def _in_cells(tensor: Tensor, rows: int, columns: int, stride: int) -> Tensor:
